@@ -1,0 +1,118 @@
+//! Finds the cgroups beneath which this process may make its own.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, access};
+use rustix::process::{Pid, getpid};
+
+use super::{systemd, write};
+
+/// Version 2 lets a cgroup either hold processes or limit children, so our own processes move here.
+const LEAF: &str = "fumehood-host";
+
+/// A folder to make cgroups in, or why there is none.
+pub(super) type Parent = Result<PathBuf, String>;
+
+/// The parent for each controller.
+pub(crate) struct Hierarchy {
+    pub(crate) unified: bool,
+    pub(super) memory: Parent,
+    pub(super) pids: Parent,
+    pub(super) cpu: Parent,
+}
+
+impl Hierarchy {
+    pub(crate) fn discover(owner: Pid) -> Self {
+        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+        let (mounts, membership) = (read("/proc/self/mountinfo"), read("/proc/self/cgroup"));
+        let own = |controller: &str| {
+            let path = locate(&mounts, &membership, controller).ok_or("no cgroup file system is mounted")?;
+            access(&path, Access::WRITE_OK)
+                .map_err(|_| format!("this user cannot write its cgroup, {path:?}"))?;
+            Ok(path)
+        };
+        if locate(&mounts, &membership, "memory").is_some() {
+            return Self { unified: false, memory: own("memory"), pids: own("pids"), cpu: own("cpu") };
+        }
+        let parent = own("").and_then(|own| vacate(own, owner));
+        let enabled = |controller| {
+            let parent = parent.clone()?;
+            write(&parent.join("cgroup.subtree_control"), &format!("+{controller}")).map_err(|error| {
+                format!("the {controller} controller is not delegated to {parent:?}: {error}")
+            })?;
+            Ok(parent)
+        };
+        Self { unified: true, memory: enabled("memory"), pids: enabled("pids"), cpu: enabled("cpu") }
+    }
+
+    /// Tries for a delegated scope, where that is the only way to limit memory.
+    pub(crate) fn improve_through_systemd(&mut self, owner: Pid) {
+        if self.unified && self.memory.is_err() && systemd::enter_scope() {
+            *self = Self::discover(owner);
+        }
+    }
+}
+
+/// The folder of our cgroup for a version 1 controller, or for version 2 if `controller` is empty.
+fn locate(mounts: &str, membership: &str, controller: &str) -> Option<PathBuf> {
+    let names = |list: &str| list.split(',').any(|name| name == controller);
+    let own = membership.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        names(controllers).then_some(Path::new(path))
+    })?;
+    mounts.lines().find_map(|line| {
+        let (mount, filesystem) = line.split_once(" - ")?;
+        let suits = match filesystem.split(' ').collect::<Vec<_>>()[..] {
+            ["cgroup2", ..] => controller.is_empty(),
+            ["cgroup", _, options] => names(options),
+            _ => false,
+        };
+        let mut fields = mount.split(' ').skip(3);
+        let (root, point) = (fields.next().filter(|_| suits)?, fields.next()?);
+        Some(Path::new(point).join(own.strip_prefix(root).ok()?).components().collect())
+    })
+}
+
+/// Makes our version 2 cgroup fit to be a parent. Only our own two processes are ever moved.
+fn vacate(own: PathBuf, owner: Pid) -> Parent {
+    if let Some(parent) = own.parent().filter(|_| own.ends_with(LEAF)) {
+        return Ok(parent.to_owned());
+    }
+    // Only the root lacks a type, and only the root may do both.
+    if !own.join("cgroup.type").exists() {
+        return Ok(own);
+    }
+    let failed = |error: io::Error| format!("cannot prepare the cgroup {own:?}: {error}");
+    let members = fs::read_to_string(own.join("cgroup.procs")).map_err(failed)?;
+    let ours = [owner, getpid()].map(|pid| pid.as_raw_nonzero().to_string());
+    if members.lines().any(|member| !ours.iter().any(|pid| pid == member)) {
+        return Err(format!("the cgroup {own:?} is shared with other processes"));
+    }
+    let leaf = own.join(LEAF);
+    fs::create_dir_all(&leaf).map_err(failed)?;
+    members.lines().try_for_each(|member| write(&leaf.join("cgroup.procs"), member)).map_err(failed)?;
+    Ok(own)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MOUNTS: &str = "\
+30 1 0:1 / /proc rw - proc proc rw
+31 1 0:2 / /sys/fs/cgroup/cpu,cpuacct rw shared:1 - cgroup cgroup rw,cpu,cpuacct
+32 1 0:3 /docker/abc /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory
+33 1 0:4 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw,nsdelegate";
+    const MEMBERSHIP: &str = "3:cpu,cpuacct:/a:b\n2:memory:/docker/abc/job\n1:pids:/\n0::/user.slice\n";
+
+    #[test]
+    fn finds_our_cgroup_in_shared_offset_and_unified_hierarchies() {
+        let found = |controller| locate(MOUNTS, MEMBERSHIP, controller);
+        assert_eq!(found("cpu"), Some("/sys/fs/cgroup/cpu,cpuacct/a:b".into()));
+        assert_eq!(found("memory"), Some("/sys/fs/cgroup/memory/job".into()));
+        assert_eq!(found(""), Some("/sys/fs/cgroup/unified/user.slice".into()));
+        assert_eq!(found("pids"), None);
+    }
+}

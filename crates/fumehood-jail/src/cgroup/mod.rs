@@ -1,0 +1,164 @@
+//! Limits by cgroups, always made beneath the caller's own.
+
+mod hierarchy;
+mod systemd;
+
+use std::ffi::OsString;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::hierarchy::Hierarchy;
+use self::hierarchy::Parent;
+use crate::failure::{Context, Result, Stage};
+use crate::ledger::{self, Item};
+use crate::plan::Limits;
+use crate::protocol::Gauges;
+
+const CPU_PERIOD_US: f64 = 100_000.0;
+
+/// Which limits of a sandbox have a cgroup, and where.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Cgroups {
+    unified: bool,
+    memory: Option<OsString>,
+    pids: Option<OsString>,
+    cpu: Option<OsString>,
+    /// Why a limit has no cgroup, if one has none.
+    pub shortfall: Option<String>,
+}
+
+impl Cgroups {
+    /// Makes the cgroups that this host allows, named after the sandbox's record.
+    pub(crate) fn create(hierarchy: &Hierarchy, record: &Path, limits: &Limits) -> Result<Self> {
+        let mut name = OsString::from("fumehood-");
+        name.extend(record.file_name());
+        let mut shortfall = None;
+        let mut make = |parent: &Parent| match parent {
+            Ok(parent) => {
+                let path = parent.join(&name);
+                ledger::note(record, Item::Cgroup, &path).step(format_args!("write {record:?}"))?;
+                match fs::create_dir(&path) {
+                    // Controllers may share a hierarchy.
+                    Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                        Err(error).at(Stage::Limit, format_args!("make the cgroup {path:?}"))
+                    }
+                    _ => Ok(Some(path.into_os_string())),
+                }
+            }
+            Err(why) => {
+                shortfall.get_or_insert_with(|| why.clone());
+                Ok(None)
+            }
+        };
+        let (memory, pids) = (make(&hierarchy.memory)?, make(&hierarchy.pids)?);
+        let cpu = if limits.cpus.is_some() { make(&hierarchy.cpu)? } else { None };
+        let cgroups = Self { unified: hierarchy.unified, memory, pids, cpu, shortfall };
+        cgroups.apply(limits)?;
+        Ok(cgroups)
+    }
+
+    fn apply(&self, limits: &Limits) -> Result<()> {
+        let Limits { memory, processes, cpus, .. } = *limits;
+        let quota = (cpus.unwrap_or_default() * CPU_PERIOD_US) as u64;
+        // Init is a member too.
+        set(&self.pids, "pids.max", processes + 1)?;
+        let swap = if self.unified {
+            set(&self.memory, "memory.max", memory)?;
+            set(&self.cpu, "cpu.max", quota)?;
+            set(&self.memory, "memory.swap.max", 0)
+        } else {
+            set(&self.memory, "memory.limit_in_bytes", memory)?;
+            // A parent may have the killer off, and then the guest would hang at the limit.
+            set(&self.memory, "memory.oom_control", 0)?;
+            set(&self.cpu, "cpu.cfs_quota_us", quota)?;
+            set(&self.memory, "memory.memsw.limit_in_bytes", memory)
+                .or_else(|_| set(&self.memory, "memory.swappiness", 0))
+        };
+        // A kernel without swap has no file for it.
+        swap.or_else(|failure| if failure.errno == Some(libc::ENOENT) { Ok(()) } else { Err(failure) })
+    }
+
+    fn paths(&self) -> impl Iterator<Item = &Path> {
+        [&self.memory, &self.pids, &self.cpu].into_iter().flatten().map(Path::new)
+    }
+
+    /// The version 2 cgroup, for init to be cloned into. Moving a process there later would wait for
+    /// an RCU grace period, which takes milliseconds.
+    pub(crate) fn birthplace(&self) -> Result<Option<OwnedFd>> {
+        let open = |path| File::open(path).map(OwnedFd::from).step(format_args!("open {path:?}"));
+        self.paths().next().filter(|_| self.unified).map(open).transpose()
+    }
+
+    /// The version 1 `tasks` files. A thread that writes `0` to one moves without that wait.
+    pub(crate) fn doors(&self) -> Result<Vec<OwnedFd>> {
+        let open = |path: &Path| {
+            let file = OpenOptions::new().write(true).open(path.join("tasks"));
+            file.map(OwnedFd::from).step(format_args!("open {path:?}"))
+        };
+        self.paths().filter(|_| !self.unified).map(open).collect()
+    }
+
+    /// Whether a cgroup limits memory. If none does, init polls.
+    pub fn limit_memory(&self) -> bool {
+        self.memory.is_some()
+    }
+
+    /// Whether a cgroup limits processes. If none does, `RLIMIT_NPROC` does.
+    pub fn limit_processes(&self) -> bool {
+        self.pids.is_some()
+    }
+
+    /// Whether a cgroup limits processor time. If none does, the guest is pinned to whole cores.
+    pub fn limit_cpu(&self) -> bool {
+        self.cpu.is_some()
+    }
+
+    /// The cgroup version, if any cgroup is in use.
+    pub fn version(&self) -> Option<u8> {
+        self.paths().next().map(|_| if self.unified { 2 } else { 1 })
+    }
+
+    /// What the kernel has counted. Init's own [`Gauges`] hold the rest.
+    pub fn gauges(&self) -> Gauges {
+        let memory_events = if self.unified { "memory.events" } else { "memory.oom_control" };
+        Gauges {
+            memory_kills: count(&self.memory, memory_events, "oom_kill ").unwrap_or_default(),
+            process_refusals: count(&self.pids, "pids.events", "max ").unwrap_or_default(),
+            scratch_full: false,
+        }
+    }
+}
+
+fn write(path: &Path, value: &str) -> io::Result<()> {
+    OpenOptions::new().write(true).open(path)?.write_all(value.as_bytes())
+}
+
+fn set(cgroup: &Option<OsString>, file: &str, value: u64) -> Result<()> {
+    let Some(cgroup) = cgroup else { return Ok(()) };
+    write(&Path::new(cgroup).join(file), &value.to_string())
+        .at(Stage::Limit, format_args!("set {file} to {value}"))
+}
+
+fn count(cgroup: &Option<OsString>, file: &str, key: &str) -> Option<u64> {
+    let text = fs::read_to_string(PathBuf::from(cgroup.as_ref()?).join(file)).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(key))?.parse().ok()
+}
+
+/// Removes a cgroup, allowing a moment for members that are already dying.
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
+    let mut patience = 0..200;
+    loop {
+        match fs::remove_dir(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy && patience.next().is_some() => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            other => return other,
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Init: the first process of a sandbox. It builds the sandbox, then starts and ends its commands.
+//!
+//! As process 1 it cannot be signalled from inside, and it never waits for anything that a guest
+//! controls. So a guest can neither hold up a kill nor make a file call hang.
+
+mod confine;
+mod exec;
+mod files;
+mod jobs;
+mod processes;
+mod root;
+mod watch;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use serde::{Deserialize, Serialize};
+
+use self::exec::Forker;
+use self::jobs::Jobs;
+pub(crate) use self::root::{clone_tree, mount_flags};
+use self::watch::Watch;
+use crate::failure::{Context, Result};
+use crate::protocol::{Ready, Report, Request};
+use crate::sys::{self, Solo};
+use crate::{Cgroups, Plan, wire};
+
+/// Who the guest is on the host.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum HostUser {
+    /// The caller, an ordinary user.
+    #[default]
+    Caller,
+    /// An id that owns nothing.
+    Stranger,
+    /// The caller, who is root by number but cannot change user, as in some containers.
+    RootWithoutRights,
+}
+
+/// The launcher's word that init's id maps are written. Carries the `tasks` files of its cgroups, and
+/// is followed by one message for each detached mount, with that mount's index in the plan.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Briefing {
+    pub(crate) cgroups: Cgroups,
+    pub(crate) user: HostUser,
+    pub(crate) trees: usize,
+}
+
+/// The whole life of init. Without a plan it only supervises.
+pub(crate) fn main(
+    solo: Solo,
+    plan: Option<&Plan>,
+    control: BorrowedFd<'_>,
+    owner: BorrowedFd<'_>,
+    launcher: OwnedFd,
+) -> i32 {
+    match Init::new(solo, plan, launcher) {
+        Ok((mut init, report)) => {
+            if wire::send(control, &Ready::Ok(report), &[]).is_ok() {
+                init.serve(control, owner).ok();
+            }
+            // The end of a process namespace's first process ends the rest.
+            if plan.is_none() {
+                processes::end_descendants();
+            }
+            0
+        }
+        Err(failure) => {
+            wire::send(control, &Ready::Err(failure), &[]).ok();
+            125
+        }
+    }
+}
+
+struct Init {
+    children: OwnedFd,
+    jobs: Jobs,
+    watch: Watch,
+}
+
+impl Init {
+    fn new(solo: Solo, plan: Option<&Plan>, launcher: OwnedFd) -> Result<(Self, Report)> {
+        // Standard input is still the launcher's socket to the owner. Standard output is `/dev/null`.
+        rustix::stdio::dup2_stdin(io::stdout()).step("close the launcher's socket")?;
+        let (forker, watch, report) = match plan {
+            Some(plan) => confine::confine(solo, plan, &launcher)?,
+            None => {
+                wire::receive::<Briefing>(&launcher).step("hear from the launcher")?;
+                rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
+                    .step("adopt orphans")?;
+                (Forker::unconfined(solo), Watch::default(), Report::default())
+            }
+        };
+        let children = sys::child_signals().step("watch for exits")?;
+        Ok((Self { children, jobs: Jobs::new(forker), watch }, report))
+    }
+
+    /// Serves until the owner lets go or dies. A forked child of the owner can keep the socket open, so
+    /// its pidfd is watched too.
+    fn serve(&mut self, control: BorrowedFd<'_>, owner: BorrowedFd<'_>) -> io::Result<()> {
+        loop {
+            let watched = [owner, control, self.children.as_fd()].into_iter().chain(self.jobs.sockets());
+            let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            let patience = self.watch.due_in().and_then(|wait| Timespec::try_from(wait).ok());
+            retry_on_intr(|| poll(&mut fds, patience.as_ref()))?;
+            let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+            let [false, requested, exited, ordered @ ..] = &ready[..] else { return Ok(()) };
+            if *exited {
+                rustix::io::read(&self.children, &mut [0; 128])?;
+                self.jobs.reap();
+            }
+            self.jobs.take_orders(ordered);
+            self.watch.look_if_due();
+            if *requested {
+                match wire::receive(control) {
+                    Ok((request, fds)) => {
+                        fds.into_iter().take(1).for_each(|reply| self.answer(&request, reply))
+                    }
+                    // The owner sees the socket of its request close.
+                    Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+
+    /// An answer that cannot be sent is one that the owner no longer wants.
+    fn answer(&mut self, request: &Request, reply: OwnedFd) {
+        match request {
+            Request::Spawn(spawn) => {
+                self.jobs.start(spawn, reply);
+                self.watch.wake();
+            }
+            Request::File(path, call) => {
+                let mut opened = None;
+                let answer = files::serve(path, call, &mut opened).map_err(|errno| errno.raw_os_error());
+                wire::send(reply, &answer, opened.as_ref().map(AsFd::as_fd).as_slice()).ok();
+            }
+            Request::Gauges => {
+                wire::send(reply, &self.watch.gauges(), &[]).ok();
+            }
+        }
+    }
+}

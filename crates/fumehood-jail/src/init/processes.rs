@@ -1,0 +1,110 @@
+//! Finds and ends processes.
+//!
+//! A job's processes are those that carry its *tag*: a number kept in `RLIMIT_LOCKS`. Linux has not
+//! enforced that limit since 2.4, every descendant inherits it whatever its session or parent, and the
+//! seccomp filter stops a guest from changing it. So a job needs no cgroup or helper process of its own.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, wait};
+
+use crate::sys;
+
+/// Every process that we can see but ourselves.
+pub(super) fn all() -> impl Iterator<Item = Pid> {
+    let own = getpid();
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+        .filter(move |&pid| pid != own)
+}
+
+/// The text of one of a process's files in `/proc`.
+pub(super) fn read(pid: Pid, file: &str) -> Option<String> {
+    let bytes = fs::read(format!("/proc/{}/{file}", pid.as_raw_nonzero())).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// What `/proc/PID/stat` says.
+pub(super) struct Status {
+    pub(super) name: String,
+    pub(super) zombie: bool,
+    pub(super) parent: Option<Pid>,
+    pub(super) threads: u64,
+}
+
+pub(super) fn status(pid: Pid) -> Option<Status> {
+    let text = read(pid, "stat")?;
+    // The name is the guest's choice, and may itself hold a bracket.
+    let (head, tail) = text.rsplit_once(") ")?;
+    let fields: Vec<_> = tail.split(' ').collect();
+    Some(Status {
+        name: head.split_once('(')?.1.to_owned(),
+        zombie: *fields.first()? == "Z",
+        parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
+        threads: fields.get(17)?.parse().ok()?,
+    })
+}
+
+/// The tag of a sandbox's `serial`th job. Unconfined sandboxes see each other, so it names init too.
+pub(super) fn tag(serial: u32) -> u64 {
+    (getpid().as_raw_nonzero().get() as u64) << 32 | u64::from(serial)
+}
+
+pub(super) fn has_tag(pid: Pid, tag: u64) -> bool {
+    sys::lock_limit(pid).is_ok_and(|limit| limit == tag)
+}
+
+/// The id most recently given to a process.
+pub(super) fn newest() -> Option<i32> {
+    fs::read_to_string("/proc/loadavg").ok()?.split_whitespace().last()?.parse().ok()
+}
+
+/// Kills every process that is `doomed`, and returns them.
+///
+/// Scans repeat until one finds nothing new. A process cannot hide by forking and exiting: init reaps
+/// nothing meanwhile, so each hop leaves a zombie that counts as new and uses up the process limit.
+pub(super) fn end(mut doomed: impl FnMut(Pid) -> bool) -> HashSet<Pid> {
+    let mut ended = HashSet::new();
+    loop {
+        let before = ended.len();
+        for pid in all() {
+            // Asking again once the pidfd is open rules out an id that was reused in between.
+            if !ended.contains(&pid)
+                && doomed(pid)
+                && let Ok(process) = pidfd_open(pid, PidfdFlags::empty())
+                && doomed(pid)
+            {
+                pidfd_send_signal(process, Signal::KILL).ok();
+                ended.insert(pid);
+            }
+        }
+        if ended.len() == before {
+            return ended;
+        }
+    }
+}
+
+/// The parent of `pid`, its parent, and so on.
+pub(super) fn ancestors(pid: Pid) -> impl Iterator<Item = Pid> {
+    // The bound is for a chain that changes while it is read.
+    std::iter::successors(Some(pid), |&pid| status(pid)?.parent).skip(1).take(4096)
+}
+
+/// Ends and collects everything beneath this process, which must be a subreaper.
+pub(super) fn end_descendants() {
+    let own = getpid();
+    // With no child left there is no descendant either, and no need to read the host's `/proc`.
+    while wait(WaitOptions::NOHANG).is_ok() {
+        let mut verdicts = HashMap::new();
+        let ended =
+            end(|pid| *verdicts.entry(pid).or_insert_with(|| ancestors(pid).any(|above| above == own)));
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        let reaped = std::iter::from_fn(sys::reap).count();
+        // What `sudo` started cannot be killed, and waiting for it would hang the owner.
+        if reaped == 0 && ended.iter().all(|&pid| rustix::process::test_kill_process(pid).is_err()) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Builds the guest's root from an empty file system, by descriptor and without following a link.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
+
+use super::HostUser;
+use crate::failure::{Context, Result, Stage};
+use crate::plan::{Access, Entry, Node, Plan};
+use crate::sys;
+
+const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY;
+const INERT: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+
+/// The mount flags that give `access` and no more.
+pub(crate) fn mount_flags(access: Access) -> u64 {
+    match access {
+        Access::System | Access::Read => INERT | READ_ONLY,
+        Access::Write => INERT,
+        // A device can be written on a read-only mount. Its mode and times cannot.
+        Access::Device => libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC | READ_ONLY,
+    }
+}
+
+/// Opens `path` itself, even if it is a link. A link on the way is an error: paths were resolved when
+/// the plan was made, so one that is there now was planted since.
+fn locate(base: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    fs::openat2(base, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+/// A detached copy of the mounts at and beneath `path`.
+pub(crate) fn clone_tree(base: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    mount::open_tree(locate(base, path)?, "", flags)
+}
+
+fn attach(tree: impl AsFd, place: impl AsFd) -> rustix::io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    mount::move_mount(tree, "", place, "", flags)
+}
+
+fn new_filesystem(kind: &str, options: &[(&str, &str)], flags: u64) -> rustix::io::Result<OwnedFd> {
+    let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    mount::fsconfig_set_string(&context, "source", kind)?;
+    options.iter().try_for_each(|(key, value)| mount::fsconfig_set_string(&context, *key, *value))?;
+    mount::fsconfig_create(&context)?;
+    mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::from_bits_retain(flags as u32))
+}
+
+fn is_folder(fd: impl AsFd) -> rustix::io::Result<bool> {
+    Ok(FileType::from_raw_mode(fs::fstat(fd)?.st_mode).is_dir())
+}
+
+/// Carries out the plan's entries and makes the result our root. `trees` has the mounts that the
+/// launcher opened for us, by index.
+pub(super) fn build(plan: &Plan, mut trees: HashMap<usize, OwnedFd>, user: HostUser) -> Result<()> {
+    let root = Root::new(plan.limits.scratch, user).at(Stage::Namespaces, "mount the sandbox's root")?;
+    for (index, entry) in plan.root.iter().enumerate() {
+        let stage = if entry.node == Node::Proc { Stage::Proc } else { Stage::Other };
+        root.add(entry, trees.remove(&index))
+            .at(stage, format_args!("set up {:?} in the sandbox", entry.path))?;
+    }
+    root.enter().step("enter the sandbox's root")
+}
+
+/// One tmpfs holds the skeleton and every scratch folder, so that one size bounds them all. Its own
+/// mount ends up read-only, and each scratch folder is a writable mount of a part of it.
+struct Root {
+    mount: OwnedFd,
+    device: u64,
+    user: HostUser,
+}
+
+impl Root {
+    fn new(size: u64, user: HostUser) -> io::Result<Self> {
+        // An empty file takes no block, so their number needs a bound of its own.
+        let (inodes, size) = ((size / 4096 + 256).to_string(), size.to_string());
+        let mount =
+            new_filesystem("tmpfs", &[("size", &size), ("nr_inodes", &inodes), ("mode", "755")], INERT)?;
+        // On top of the host's root, which absolute paths go on meaning until `enter`.
+        attach(&mount, locate(CWD, Path::new("/"))?)?;
+        Ok(Self { device: fs::fstat(&mount)?.st_dev, mount, user })
+    }
+
+    fn add(&self, entry: &Entry, tree: Option<OwnedFd>) -> io::Result<()> {
+        let path = entry.path.strip_prefix("/").map_err(io::Error::other)?;
+        let restrict =
+            |tree: OwnedFd, flags| sys::set_mount_attributes(tree.as_fd(), flags, None, true).map(|()| tree);
+        let tree = match &entry.node {
+            Node::File(text) => return self.create_file(path)?.write_all(text.as_bytes()),
+            Node::Link(target) => {
+                return Ok(self.create(path, |folder, name| fs::symlinkat(target, folder, name))?);
+            }
+            Node::Host { source, access } => match tree {
+                Some(tree) => tree,
+                None => restrict(clone_tree(CWD, source)?, mount_flags(*access))?,
+            },
+            Node::Scratch { mode } => {
+                self.create_folder(path)?;
+                fs::chmodat(&self.mount, path, Mode::from_raw_mode(*mode), AtFlags::empty())?;
+                clone_tree(&self.mount, path)?
+            }
+            Node::Proc => {
+                // The kernel's own files there are guarded by their owner alone, who is root.
+                let guard = if self.user == HostUser::RootWithoutRights { READ_ONLY } else { 0 };
+                new_filesystem("proc", &[], INERT | libc::MOUNT_ATTR_NOEXEC | guard)?
+            }
+            Node::Terminals => {
+                // The machine's pool of terminals is shared, and 4096 by default.
+                let options = [("ptmxmode", "0666"), ("mode", "0620"), ("max", "128")];
+                new_filesystem("devpts", &options, libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC)?
+            }
+            // The kernel refuses to rename or remove a mount point.
+            Node::Pin => clone_tree(&self.mount, path)?,
+            Node::Seal => restrict(clone_tree(&self.mount, path)?, READ_ONLY)?,
+            Node::Hide => {
+                let folder = match locate(&self.mount, path) {
+                    // Which files `/proc` has depends on the kernel.
+                    Err(Errno::NOENT) if path.starts_with("proc") => return Ok(()),
+                    found => is_folder(found?)?,
+                };
+                let blank = Path::new(if folder { ".fumehood/empty.d" } else { ".fumehood/empty" });
+                self.mount_point(blank, folder)?;
+                restrict(clone_tree(&self.mount, blank)?, READ_ONLY)?
+            }
+        };
+        Ok(attach(&tree, self.mount_point(path, is_folder(&tree)?)?)?)
+    }
+
+    fn mount_point(&self, path: &Path, folder: bool) -> rustix::io::Result<OwnedFd> {
+        match locate(&self.mount, path) {
+            Err(Errno::NOENT) if folder => self.create_folder(path).and_then(|()| locate(&self.mount, path)),
+            Err(Errno::NOENT) => self.create_file(path).map(OwnedFd::from),
+            found => found,
+        }
+    }
+
+    fn create_folder(&self, path: &Path) -> rustix::io::Result<()> {
+        self.create(path, |parent, name| fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)))
+    }
+
+    fn create_file(&self, path: &Path) -> rustix::io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        self.create(path, |folder, name| fs::openat(folder, name, flags, Mode::from_raw_mode(0o644)))
+            .map(File::from)
+    }
+
+    /// Calls `make` with the parent of `path`, made if need be, and its last name. Nothing is ever
+    /// created in a folder of the host's.
+    fn create<T>(
+        &self,
+        path: &Path,
+        make: impl FnOnce(&OwnedFd, &Path) -> rustix::io::Result<T>,
+    ) -> rustix::io::Result<T> {
+        let name = Path::new(path.file_name().ok_or(Errno::INVAL)?);
+        let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) else {
+            return make(&self.mount, name);
+        };
+        let folder = self.mount_point(parent, true)?;
+        if fs::fstat(&folder)?.st_dev != self.device {
+            return Err(Errno::NOENT);
+        }
+        make(&folder, name)
+    }
+
+    fn enter(self) -> io::Result<()> {
+        sys::set_mount_attributes(self.mount.as_fd(), READ_ONLY, None, false)?;
+        rustix::process::fchdir(&self.mount)?;
+        // This stacks the old root on the new one, from where it is unmounted for good.
+        rustix::process::pivot_root(".", ".")?;
+        mount::unmount(".", UnmountFlags::DETACH)?;
+        Ok(rustix::process::chdir("/")?)
+    }
+}

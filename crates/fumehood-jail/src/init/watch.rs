@@ -1,0 +1,150 @@
+//! Polls the limits that have no cgroup.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::processes;
+use crate::Cgroups;
+use crate::plan::Limits;
+use crate::protocol::Gauges;
+
+/// About as fast as a guest can touch new memory, in bytes a second. The next look comes before a
+/// guest growing at this rate would reach the limit, so an idle sandbox costs next to nothing.
+const GROWTH: f64 = 4e9;
+const SOONEST: Duration = Duration::from_millis(10);
+const LATEST: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct Watch {
+    confined: bool,
+    memory: Option<u64>,
+    processes: Option<u64>,
+    due: Option<Instant>,
+    gauges: Gauges,
+}
+
+impl Watch {
+    pub(super) fn new(limits: &Limits, cgroups: &Cgroups) -> Self {
+        Self {
+            confined: true,
+            memory: Some(limits.memory).filter(|_| !cgroups.limit_memory()),
+            processes: Some(limits.processes).filter(|_| !cgroups.limit_processes()),
+            ..Self::default()
+        }
+    }
+
+    /// A process was started.
+    pub(super) fn wake(&mut self) {
+        if self.memory.is_some() || self.processes.is_some() {
+            let soon = Instant::now() + SOONEST;
+            self.due = Some(self.due.map_or(soon, |due| due.min(soon)));
+        }
+    }
+
+    pub(super) fn due_in(&self) -> Option<Duration> {
+        self.due.map(|due| due.saturating_duration_since(Instant::now()))
+    }
+
+    pub(super) fn look_if_due(&mut self) {
+        if self.due_in() == Some(Duration::ZERO) {
+            let pids: Vec<_> = processes::all().collect();
+            self.count_processes(&pids);
+            let headroom = self.memory.map(|limit| self.enforce_memory(&pids, limit));
+            let wait = headroom.map_or(LATEST, |bytes| Duration::from_secs_f64(bytes as f64 / GROWTH));
+            self.due = (!pids.is_empty()).then(|| Instant::now() + wait.clamp(SOONEST, LATEST));
+        }
+    }
+
+    pub(super) fn gauges(&mut self) -> Gauges {
+        if self.processes.is_some() {
+            self.count_processes(&processes::all().collect::<Vec<_>>());
+        }
+        let scratch = rustix::fs::statvfs("/").ok().filter(|_| self.confined);
+        Gauges { scratch_full: scratch.is_some_and(|it| it.f_bavail == 0 || it.f_favail == 0), ..self.gauges }
+    }
+
+    /// `RLIMIT_NPROC` enforces the limit but keeps no count. The process that was refused may have gone
+    /// by now, so one short of the limit is taken as having reached it.
+    fn count_processes(&mut self, pids: &[Pid]) {
+        let Some(limit) = self.processes else { return };
+        let threads: u64 = pids.iter().filter_map(|&pid| processes::status(pid)).map(|it| it.threads).sum();
+        if threads > 1 && threads + 1 >= limit {
+            self.gauges.process_refusals += 1;
+        }
+    }
+
+    /// Kills the likeliest culprit if the sandbox is over the limit, and returns the bytes still free.
+    fn enforce_memory(&mut self, pids: &[Pid], limit: u64) -> u64 {
+        let stored = scratch_bytes() + segment_bytes() + memfd_bytes(pids);
+        let total = |sizes: &[(Pid, u64)]| stored + sizes.iter().map(|(_, size)| size).sum::<u64>();
+        let mut sizes: Vec<_> = pids.iter().map(|&pid| (pid, resident(pid))).collect();
+        if total(&sizes) > limit {
+            // Pages that processes share were counted once for each. The exact figure is slower to get.
+            sizes.iter_mut().for_each(|(pid, size)| *size = proportional(*pid).unwrap_or(*size));
+        }
+        if total(&sizes) > limit {
+            let badness = |&(pid, size): &(Pid, u64)| {
+                let score = processes::read(pid, "oom_score_adj").and_then(|text| text.trim().parse().ok());
+                (size > 0, size + limit / 1000 * score.unwrap_or(0))
+            };
+            if let Some((pid, _)) = sizes.iter().copied().max_by_key(badness) {
+                kill_process(pid, Signal::KILL).ok();
+                self.gauges.memory_kills += 1;
+            }
+        }
+        limit.saturating_sub(total(&sizes))
+    }
+}
+
+/// The sum of some `Key: N kB` lines, in bytes, if any is there.
+fn sum_of(text: &str, keys: &[&str]) -> Option<u64> {
+    let values = text.lines().filter_map(|line| line.split_once(':')).filter(|(key, _)| keys.contains(key));
+    values
+        .filter_map(|(_, value)| value.split_whitespace().next()?.parse::<u64>().ok())
+        .map(|kb| kb << 10)
+        .reduce(u64::saturating_add)
+}
+
+/// Reads a process's memory figures. They vanish from its own folder when its first thread exits.
+fn figure(pid: Pid, file: &str, keys: &[&str]) -> Option<u64> {
+    sum_of(&processes::read(pid, file)?, keys).or_else(|| {
+        let mut threads = fs::read_dir(format!("/proc/{}/task", pid.as_raw_nonzero())).ok()?.flatten();
+        threads.find_map(|thread| {
+            sum_of(&String::from_utf8_lossy(&fs::read(thread.path().join(file)).ok()?), keys)
+        })
+    })
+}
+
+fn resident(pid: Pid) -> u64 {
+    figure(pid, "status", &["RssAnon", "RssShmem", "VmSwap"]).unwrap_or(0)
+}
+
+fn proportional(pid: Pid) -> Option<u64> {
+    figure(pid, "smaps_rollup", &["Pss_Anon", "Pss_Shmem", "SwapPss"])
+}
+
+fn scratch_bytes() -> u64 {
+    rustix::fs::statvfs("/").map_or(0, |it| (it.f_blocks - it.f_bfree) * it.f_frsize)
+}
+
+/// System V shared memory, which needs no process to hold it.
+fn segment_bytes() -> u64 {
+    let table = fs::read_to_string("/proc/sysvipc/shm").unwrap_or_default();
+    table.lines().filter_map(|line| line.split_whitespace().nth(14)?.parse::<u64>().ok()).sum()
+}
+
+/// Memory files, which need not be mapped to take memory.
+fn memfd_bytes(pids: &[Pid]) -> u64 {
+    let descriptors = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{}/fd", pid.as_raw_nonzero())));
+    let paths = descriptors.flatten().flatten().map(|entry| entry.path());
+    let is_memfd = |path: &std::path::PathBuf| {
+        fs::read_link(path).is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"/memfd:"))
+    };
+    // The bound keeps a guest with a million descriptors from making one look last for seconds.
+    let files = paths.take(20_000).filter(is_memfd).filter_map(|path| fs::metadata(path).ok());
+    files.map(|file| (file.ino(), file.blocks() * 512)).collect::<HashMap<_, _>>().values().sum()
+}

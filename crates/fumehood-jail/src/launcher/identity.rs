@@ -1,0 +1,135 @@
+//! Who the guest is on the host.
+//!
+//! An ordinary user can only map its own id. Root's guests get an id that owns nothing, and see what
+//! was granted through mounts that show the owner's files as theirs. No file is ever chowned.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{CWD, fstat};
+use rustix::process::{Pid, Signal, WaitOptions, getegid, geteuid, kill_process, waitpid};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::failure::{Context, Result, Stage};
+use crate::init::{HostUser, clone_tree, mount_flags};
+use crate::plan::{Access, GUEST_ID};
+use crate::sys::{self, Solo};
+
+/// The first lies in a range that systemd leaves unassigned. The second, `nobody`, is for containers.
+const UNPRIVILEGED_IDS: [u32; 2] = [2_000_001_000, 65_534];
+
+pub(super) struct Identity {
+    /// The host id of guests, if we are able to give them one that is not ours.
+    stranger: Option<u32>,
+    /// A user namespace for each owner of a granted folder, mapping that owner to `stranger`.
+    idmaps: HashMap<(u32, u32), OwnedFd>,
+}
+
+impl Identity {
+    pub(super) fn discover() -> Self {
+        let needed = CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::SYS_ADMIN;
+        let able =
+            geteuid().is_root() && capabilities(None).is_ok_and(|sets| sets.effective.contains(needed));
+        let exists = |id: &u32| {
+            ["/proc/self/uid_map", "/proc/self/gid_map"]
+                .iter()
+                .all(|path| fs::read_to_string(path).is_ok_and(|map| covers(&map, *id)))
+        };
+        Self { stranger: UNPRIVILEGED_IDS.into_iter().filter(|_| able).find(exists), idmaps: HashMap::new() }
+    }
+
+    pub(super) fn user(&self) -> HostUser {
+        match self.stranger {
+            Some(_) => HostUser::Stranger,
+            None if geteuid().is_root() => HostUser::RootWithoutRights,
+            None => HostUser::Caller,
+        }
+    }
+
+    /// Writes the id maps of a new init.
+    pub(super) fn map(&self, init: Pid) -> Result<()> {
+        let host = self.stranger.map_or((geteuid().as_raw(), getegid().as_raw()), |id| (id, id));
+        if self.stranger.is_none() {
+            fs::write(format!("/proc/{}/setgroups", init.as_raw_nonzero()), "deny")
+                .at(Stage::Namespaces, "map the guest's group")?;
+        }
+        write_maps(init, (GUEST_ID, GUEST_ID), host).at(Stage::Namespaces, "map the guest's user")
+    }
+
+    /// A detached mount of `source` on which the guest is its owner, if init cannot open it so itself.
+    pub(super) fn open_as_owner(
+        &mut self,
+        solo: Solo,
+        source: &Path,
+        access: Access,
+    ) -> Result<Option<OwnedFd>> {
+        let (Some(stranger), Access::Read | Access::Write) = (self.stranger, access) else { return Ok(None) };
+        let tree = clone_tree(CWD, source).step(format_args!("open {source:?}"))?;
+        let stat = fstat(&tree).step(format_args!("examine {source:?}"))?;
+        let idmap = match self.idmaps.entry((stat.st_uid, stat.st_gid)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => {
+                let made = user_namespace(solo, *slot.key(), (stranger, stranger));
+                slot.insert(made.at(Stage::Namespaces, "make a user namespace")?)
+            }
+        };
+        let set =
+            |idmap, recursive| sys::set_mount_attributes(tree.as_fd(), mount_flags(access), idmap, recursive);
+        // A mount beneath it may be of a kind that cannot be mapped.
+        let mapped = set(Some(idmap.as_fd()), true).or_else(|_| set(Some(idmap.as_fd()), false));
+        // Unmapped, the guest can still read what anyone can.
+        if access == Access::Write {
+            mapped.at(Stage::Idmap, format_args!("let the guest write {source:?}"))?;
+        }
+        set(None, true).step(format_args!("restrict {source:?}"))?;
+        Ok(Some(tree))
+    }
+}
+
+/// Whether an id map makes `id` exist in this user namespace.
+fn covers(map: &str, id: u32) -> bool {
+    map.lines().any(|line| {
+        let numbers: Vec<u64> = line.split_whitespace().filter_map(|number| number.parse().ok()).collect();
+        matches!(numbers[..], [first, _, count] if (first..first + count).contains(&id.into()))
+    })
+}
+
+fn write_maps(pid: Pid, inside: (u32, u32), outside: (u32, u32)) -> io::Result<()> {
+    let pid = pid.as_raw_nonzero();
+    fs::write(format!("/proc/{pid}/uid_map"), format!("{} {} 1", inside.0, outside.0))?;
+    fs::write(format!("/proc/{pid}/gid_map"), format!("{} {} 1", inside.1, outside.1))
+}
+
+/// A user namespace can only be made along with a process, which is of no use once it is open.
+fn user_namespace(solo: Solo, inside: (u32, u32), outside: (u32, u32)) -> io::Result<OwnedFd> {
+    let (reader, writer) = io::pipe()?;
+    let holder = solo.clone_into(libc::CLONE_NEWUSER, None, || {
+        // Waits for the kill below or, should the launcher die first, for end of file.
+        rustix::stdio::dup2_stdin(&reader).ok();
+        solo.close_others(&[]).ok();
+        rustix::io::read(io::stdin(), &mut [0]).map_or(1, |_| 0)
+    })?;
+    let opened = write_maps(holder, inside, outside)
+        .and_then(|()| File::open(format!("/proc/{}/ns/user", holder.as_raw_nonzero())));
+    drop(writer);
+    kill_process(holder, Signal::KILL)?;
+    waitpid(Some(holder), WaitOptions::empty())?;
+    Ok(opened?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::covers;
+
+    #[test]
+    fn an_id_exists_only_inside_a_mapped_range() {
+        let container = "0 1000 1\n1 100000 65536\n";
+        assert!(covers(container, 65_534));
+        assert!(!covers(container, 65_537));
+        assert!(covers("         0          0 4294967295\n", 2_000_001_000));
+    }
+}

@@ -1,0 +1,33 @@
+//! Linux confinement and the in-sandbox init of fumehood.
+//!
+//! This crate is internal and has no stable interface: depend on `fumehood`.
+//!
+//! ```text
+//! owner ── re-executes itself ──▶ launcher ── clones ──▶ init ── forks ──▶ commands
+//!   └──────────────────── control socket ─────────────────┘
+//! ```
+//!
+//! The *owner* is the program that uses the library. It may be threaded and large, so it never forks.
+//! The *launcher* is a fresh, single-threaded copy of its executable. It carries out a [`Plan`] by
+//! cloning an *init*, which builds the sandbox around itself and then serves the owner's
+//! [`Request`](protocol::Request)s.
+#![cfg(target_os = "linux")]
+
+mod cgroup;
+mod entry;
+mod failure;
+mod init;
+mod launcher;
+pub mod ledger;
+pub mod plan;
+pub mod protocol;
+mod raw_path;
+pub mod seccomp;
+mod sys;
+pub mod tree;
+pub mod wire;
+
+pub use cgroup::Cgroups;
+pub use failure::{Failure, Stage};
+pub use launcher::Launcher;
+pub use plan::Plan;

@@ -1,0 +1,154 @@
+//! The description of a sandbox. The library decides what goes in it; this crate only carries it out.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{raw_path, seccomp};
+
+/// The guest's user and group id inside the sandbox.
+pub const GUEST_ID: u32 = 1000;
+
+/// Everything that confines a guest.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// The name of the guest's machine.
+    pub hostname: String,
+    /// How the root is built, in order, from an empty file system.
+    pub root: Vec<Entry>,
+    /// The resource limits.
+    pub limits: Limits,
+}
+
+/// One step in building the root.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// The absolute path in the guest. No component but the last may be a symbolic link.
+    #[serde(with = "raw_path")]
+    pub path: PathBuf,
+    /// What is put there.
+    pub node: Node,
+}
+
+/// What an [`Entry`] puts at its path.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Node {
+    /// A file or folder of the host.
+    Host {
+        /// Its path on the host, free of symbolic links.
+        #[serde(with = "raw_path")]
+        source: PathBuf,
+        /// What the guest may do with it.
+        access: Access,
+    },
+    /// An empty, writable folder in the sandbox's own in-memory file system.
+    Scratch {
+        /// Its permission bits.
+        mode: u32,
+    },
+    /// A generated, read-only file.
+    File(String),
+    /// A symbolic link with this target.
+    Link(#[serde(with = "raw_path")] PathBuf),
+    /// The sandbox's own `/proc`.
+    Proc,
+    /// The sandbox's own pseudo-terminals.
+    Terminals,
+    /// What is already there cannot be renamed, removed or replaced.
+    Pin,
+    /// What is already there is pinned and read-only.
+    Seal,
+    /// What is already there is covered by an empty file or folder.
+    Hide,
+}
+
+/// What the guest may do with a [`Node::Host`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Access {
+    /// Read what any user may read.
+    System,
+    /// Read and write a device.
+    Device,
+    /// Read as the owner would.
+    Read,
+    /// Read and write as the owner would.
+    Write,
+}
+
+/// The resource limits of a sandbox as a whole.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    /// Bytes of memory, with what the scratch folders hold.
+    pub memory: u64,
+    /// Processes and threads.
+    pub processes: u64,
+    /// Processor time per second, in cores.
+    pub cpus: Option<f64>,
+    /// Bytes in all scratch folders together.
+    pub scratch: u64,
+    /// Whether a cgroup is worth a call to systemd, which takes several times as long as a start.
+    pub ask_systemd: bool,
+}
+
+impl Node {
+    /// Whether Landlock lets the guest write beneath this node. It may read the whole root.
+    pub fn is_writable(&self) -> bool {
+        matches!(
+            self,
+            Self::Host { access: Access::Write | Access::Device, .. }
+                | Self::Scratch { .. }
+                | Self::Proc
+                | Self::Terminals
+        )
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (verb, origin) = match &self.node {
+            Node::Host { source, access } => {
+                let verb = match access {
+                    Access::System => "system",
+                    Access::Device => "device",
+                    Access::Read => "read",
+                    Access::Write => "write",
+                };
+                (verb, Some(source).filter(|source| **source != self.path))
+            }
+            Node::Link(target) => ("link", Some(target)),
+            Node::Scratch { .. } => ("scratch", None),
+            Node::File(_) => ("generate", None),
+            Node::Proc => ("proc", None),
+            Node::Terminals => ("devpts", None),
+            Node::Pin => ("pin", None),
+            Node::Seal => ("seal", None),
+            Node::Hide => ("hide", None),
+        };
+        // The debug form escapes control characters, which a guest may have put in a name.
+        write!(f, "{verb:<9}{:?}", self.path)?;
+        origin.map_or(Ok(()), |origin| write!(f, " -> {origin:?}"))
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "namespaces: user, mount, pid, network, ipc, uts, cgroup")?;
+        writeln!(f, "root:")?;
+        for entry in &self.root {
+            writeln!(f, "  {entry}")?;
+        }
+        writeln!(f, "landlock:\n  read     \"/\"")?;
+        for entry in self.root.iter().filter(|entry| entry.node.is_writable()) {
+            writeln!(f, "  write    {:?}", entry.path)?;
+        }
+        writeln!(f, "seccomp: an allowlist, which refuses")?;
+        for reason in seccomp::refusals() {
+            writeln!(f, "  {reason}")?;
+        }
+        let Limits { memory, processes, cpus, scratch, .. } = self.limits;
+        writeln!(f, "limits:\n  memory     {memory} bytes\n  processes  {processes}")?;
+        writeln!(f, "  scratch    {scratch} bytes")?;
+        cpus.map_or(Ok(()), |cpus| writeln!(f, "  cpus       {cpus}"))
+    }
+}

@@ -1,0 +1,207 @@
+//! The messages between the owner, the launcher and init.
+//!
+//! Each [`Request`] carries a socket of its own for the reply. So requests need no ids, a slow one
+//! holds up no other, and closing the socket cancels the work.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Cgroups, Failure, Plan, raw_path};
+
+/// Asks the launcher for a sandbox. Carries init's end of the control socket, on which the launcher
+/// answers with [`Launched`] and then init with [`Ready`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    /// The path of the sandbox's [`Record`](crate::ledger::Record).
+    #[serde(with = "raw_path")]
+    pub record: PathBuf,
+    /// The confinement. Without one, init only supervises ordinary processes.
+    pub plan: Option<Plan>,
+}
+
+/// Init exists. Carries its pidfd.
+pub type Launched = Result<Cgroups, Failure>;
+
+/// The sandbox is built.
+pub type Ready = Result<Report, Failure>;
+
+/// What init found that it could enforce.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Report {
+    /// The Landlock ABI in force, if the kernel has Landlock.
+    pub landlock: Option<u32>,
+}
+
+/// What the owner asks of init.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered by [`Started`]. The socket then carries [`Order`]s and [`Event`]s.
+    Spawn(Spawn),
+    /// Answered by a [`FileReply`] or an error number.
+    File(#[serde(with = "raw_path")] PathBuf, FileCall),
+    /// Answered by [`Gauges`].
+    Gauges,
+}
+
+/// A command to start. It and all that it starts in turn make a *job*.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Spawn {
+    /// The program, looked up on the `PATH` of `env`.
+    pub program: OsString,
+    /// Its arguments.
+    pub args: Vec<OsString>,
+    /// Its whole environment.
+    pub env: Vec<(OsString, OsString)>,
+    /// Its working directory.
+    #[serde(with = "raw_path")]
+    pub cwd: PathBuf,
+    /// Its standard streams.
+    pub streams: Streams,
+    /// Whether it gets a stream socket to the owner as descriptor 3.
+    pub channel: bool,
+}
+
+/// How a command's standard streams are connected.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Streams {
+    /// Standard output is a pipe.
+    Pipes {
+        /// A pipe, or else `/dev/null`.
+        stdin: bool,
+        /// A pipe of its own, or else that of standard output.
+        stderr: bool,
+    },
+    /// All three are a new terminal, which is the command's controlling one.
+    Terminal {
+        /// Its height.
+        rows: u16,
+        /// Its width.
+        columns: u16,
+    },
+}
+
+/// The job runs. Carries the owner's ends of those that exist, in this order: standard input,
+/// standard output (or the terminal), standard error, the channel.
+pub type Started = Result<(), Failure>;
+
+/// What the owner asks of a job. Closing the socket is like [`Order::Expire`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Signal the job's first process, its *leader*, or the leader's process group.
+    Signal {
+        /// The signal's number.
+        signal: i32,
+        /// Whether the whole group gets it.
+        group: bool,
+    },
+    /// End every process of the job.
+    Kill,
+    /// The same, unless the leader has already exited.
+    Expire,
+    /// Note which processes exist now, for [`Order::Prune`].
+    Mark,
+    /// End the processes that the leader has started since the mark.
+    Prune {
+        /// One to leave alone.
+        spare: Option<i32>,
+    },
+    /// End every process of the job but one, and answer with [`Event::Cleared`].
+    Clear {
+        /// The one to leave alone.
+        spare: Option<i32>,
+    },
+    /// Make this orphan of the job its leader, and wake it with `SIGUSR1`.
+    Promote(i32),
+}
+
+/// What init reports of a job.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event {
+    /// The leader has ended.
+    Exited {
+        /// Its status, as `wait` encodes it.
+        status: i32,
+        /// Whether an order ended it.
+        ordered: bool,
+        /// The most memory that it or a child that it waited for had resident, in bytes.
+        peak_memory: u64,
+    },
+    /// The names of some of the processes that [`Order::Clear`] ended, the leader aside.
+    Cleared(Vec<String>),
+}
+
+/// One bounded step on a path, taken with the guest's view and rights.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FileCall {
+    /// Open a regular file for reading.
+    Open,
+    /// Open a regular file for writing, empty.
+    Create {
+        /// The permission bits to give it. Unset, an existing file keeps its own.
+        mode: Option<u32>,
+    },
+    /// Describe it.
+    Stat {
+        /// Whether a final symbolic link is followed.
+        follow: bool,
+    },
+    /// List some of a folder.
+    List {
+        /// Zero, or the `next` of the page before.
+        from: u64,
+    },
+    /// Make a folder.
+    MakeDir,
+    /// Make a symbolic link with this target.
+    Symlink(#[serde(with = "raw_path")] PathBuf),
+    /// Remove anything but a folder.
+    Unlink,
+    /// Remove an empty folder.
+    RemoveDir,
+    /// Move it to this path.
+    Rename(#[serde(with = "raw_path")] PathBuf),
+}
+
+/// The answer to a [`FileCall`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FileReply {
+    /// It is done. For the opening calls this carries the descriptor.
+    Done,
+    /// What was to be opened is a FIFO, a socket or a device.
+    NotRegular,
+    /// A description.
+    Stat(Stat),
+    /// Some entries of a folder.
+    Page {
+        /// Their names and descriptions. Links are not followed.
+        entries: Vec<(OsString, Stat)>,
+        /// Where the next page starts, if there may be one.
+        next: Option<u64>,
+    },
+}
+
+/// What is known of a file.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stat {
+    /// Its type and permission bits.
+    pub mode: u32,
+    /// Its length in bytes.
+    pub size: u64,
+    /// When it was last written: seconds and nanoseconds since the epoch.
+    pub modified: (i64, u32),
+    /// The target, for a symbolic link.
+    pub target: Option<OsString>,
+}
+
+/// Signs that the sandbox has run into a limit. The counts only grow.
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+pub struct Gauges {
+    /// Processes ended for want of memory.
+    pub memory_kills: u64,
+    /// Times that the process limit was reached.
+    pub process_refusals: u64,
+    /// Whether the scratch folders are full now.
+    pub scratch_full: bool,
+}

@@ -1,0 +1,214 @@
+//! The system call filter: an allowlist, compiled to a binary search.
+//!
+//! The kernel compiles a filter, and runs it for every call number, each time that one is installed.
+//! That is on the path of every command, so the program is kept to a few ranges and one filter gives
+//! both `EPERM` and `ENOSYS`. Tests run the program against the table for every number.
+
+mod table;
+
+use std::collections::BTreeMap;
+
+use libc::{
+    BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter,
+};
+
+use self::table::{ALLOWED, ARCHITECTURE, Refusal, Test};
+
+/// What varies from one sandbox's filter to another's.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Options {
+    /// The CPU limit rests on the guest's affinity, so it may not be changed.
+    pub(crate) pinned: bool,
+}
+
+/// What the filter refuses, and why.
+pub fn refusals() -> Vec<&'static str> {
+    let mut reasons: Vec<_> =
+        table::refusals(Options::default()).iter().map(|refusal| refusal.reason).collect();
+    reasons.dedup();
+    reasons
+}
+
+/// Offsets in `seccomp_data`. An argument's low half comes first on both supported architectures.
+const NUMBER: u32 = 0;
+const ARCH: u32 = 4;
+const ARGUMENTS: u32 = 16;
+
+fn instruction(code: u32, k: u32, jt: usize, jf: usize) -> sock_filter {
+    sock_filter { code: code as u16, jt: jt as u8, jf: jf as u8, k }
+}
+
+fn load(offset: u32) -> sock_filter {
+    instruction(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0)
+}
+
+fn jump(comparison: u32, value: u32, if_true: usize, if_false: usize) -> sock_filter {
+    instruction(BPF_JMP | comparison | BPF_K, value, if_true, if_false)
+}
+
+fn finish(action: u32) -> sock_filter {
+    instruction(BPF_RET | BPF_K, action, 0, 0)
+}
+
+fn fail(errno: i32) -> u32 {
+    libc::SECCOMP_RET_ERRNO | errno as u32
+}
+
+/// What happens to one call number: the first refusal whose tests all hold, or else an action.
+#[derive(Clone, PartialEq)]
+struct Verdict {
+    refusals: Vec<(&'static [Test], i32)>,
+    otherwise: u32,
+}
+
+impl Verdict {
+    fn plain(otherwise: u32) -> Self {
+        Self { refusals: Vec::new(), otherwise }
+    }
+
+    fn compile(&self) -> Vec<sock_filter> {
+        let mut code = Vec::new();
+        for (tests, errno) in &self.refusals {
+            for (index, test) in tests.iter().enumerate() {
+                let miss = 2 * (tests.len() - index) - 1;
+                let low = |argument: u32| load(ARGUMENTS + 8 * argument);
+                code.extend(match *test {
+                    Test::Is(argument, value) => [low(argument), jump(BPF_JEQ, value, 0, miss)],
+                    Test::IsNot(argument, value) => [low(argument), jump(BPF_JEQ, value, miss, 0)],
+                    Test::HasAny(argument, bits) => [low(argument), jump(BPF_JSET, bits, 0, miss)],
+                    Test::IsWide(argument) => [load(ARGUMENTS + 8 * argument + 4), jump(BPF_JEQ, 0, miss, 0)],
+                });
+            }
+            code.push(finish(fail(*errno)));
+        }
+        code.push(finish(self.otherwise));
+        code
+    }
+}
+
+/// The first number and the verdict of each run of calls that share a verdict.
+fn ranges(options: Options) -> Vec<(u32, Verdict)> {
+    let allow = Verdict::plain(libc::SECCOMP_RET_ALLOW);
+    let mut verdicts: BTreeMap<_, _> =
+        ALLOWED.concat().into_iter().map(|call| (call, allow.clone())).collect();
+    for Refusal { calls, when, errno, .. } in table::refusals(options) {
+        for &call in calls {
+            let verdict = verdicts.entry(call).or_insert_with(|| allow.clone());
+            match when {
+                [] => *verdict = Verdict::plain(fail(errno)),
+                _ => verdict.refusals.push((when, errno)),
+            }
+        }
+    }
+    // ENOSYS makes the C library fall back to an older call, as it would on an older kernel.
+    let unknown = Verdict::plain(fail(libc::ENOSYS));
+    let end = verdicts.last_key_value().map_or(0, |(last, _)| last + 1);
+    let mut ranges: Vec<_> = (0..=end)
+        .map(|call| (call as u32, verdicts.remove(&call).unwrap_or_else(|| unknown.clone())))
+        .collect();
+    ranges.dedup_by(|next, first| next.1 == first.1);
+    ranges
+}
+
+fn search(ranges: &[(u32, Verdict)]) -> Vec<sock_filter> {
+    let (below, above) = ranges.split_at(ranges.len() / 2);
+    let (boundary, verdict) = &above[0];
+    if below.is_empty() {
+        return verdict.compile();
+    }
+    let below = search(below);
+    // A conditional jump spans at most 255 instructions.
+    let branch = match below.len() {
+        near @ ..=255 => vec![jump(BPF_JGE, *boundary, near, 0)],
+        far => vec![jump(BPF_JGE, *boundary, 0, 1), jump(BPF_JA, far as u32, 0, 0)],
+    };
+    [branch, below, search(above)].concat()
+}
+
+/// The program for a guest.
+pub(crate) fn filter(options: Options) -> Vec<sock_filter> {
+    // Another architecture numbers its calls differently. x32 shares ours, with numbers that are unknown.
+    let native =
+        [load(ARCH), jump(BPF_JEQ, ARCHITECTURE, 1, 0), finish(libc::SECCOMP_RET_KILL_PROCESS), load(NUMBER)];
+    [native.to_vec(), search(&ranges(options))].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs a program as the kernel would.
+    fn run(program: &[sock_filter], arch: u32, call: u32, arguments: [u64; 6]) -> u32 {
+        let halves = arguments.iter().flat_map(|argument| [*argument as u32, (argument >> 32) as u32]);
+        let data: Vec<u32> = [call, arch, 0, 0].into_iter().chain(halves).collect();
+        let (mut at, mut held) = (0, 0);
+        loop {
+            let sock_filter { code, jt, jf, k } = program[at];
+            let branch = |taken| usize::from(if taken { jt } else { jf });
+            at += 1 + match u32::from(code) {
+                code if code == BPF_RET | BPF_K => return k,
+                code if code == BPF_LD | BPF_W | BPF_ABS => {
+                    held = data[k as usize / 4];
+                    0
+                }
+                code if code == BPF_JMP | BPF_JA => k as usize,
+                code if code == BPF_JMP | BPF_JEQ => branch(held == k),
+                code if code == BPF_JMP | BPF_JGE => branch(held >= k),
+                code if code == BPF_JMP | BPF_JSET => branch(held & k != 0),
+                code => panic!("unknown instruction {code:#x}"),
+            };
+        }
+    }
+
+    /// Reads the table directly.
+    fn expected(refusals: &[Refusal], call: u32, arguments: [u64; 6]) -> u32 {
+        let holds = |test: &Test| match *test {
+            Test::Is(at, value) => arguments[at as usize] as u32 == value,
+            Test::IsNot(at, value) => arguments[at as usize] as u32 != value,
+            Test::HasAny(at, bits) => arguments[at as usize] as u32 & bits != 0,
+            Test::IsWide(at) => arguments[at as usize] >> 32 != 0,
+        };
+        let call = i64::from(call);
+        let rules: Vec<_> = refusals.iter().filter(|refusal| refusal.calls.contains(&call)).collect();
+        let outright = rules.iter().find(|refusal| refusal.when.is_empty());
+        match outright.or_else(|| rules.iter().find(|refusal| refusal.when.iter().all(holds))) {
+            Some(refusal) => fail(refusal.errno),
+            None if !rules.is_empty() || ALLOWED.iter().any(|group| group.contains(&call)) => {
+                libc::SECCOMP_RET_ALLOW
+            }
+            None => fail(libc::ENOSYS),
+        }
+    }
+
+    #[test]
+    fn the_program_agrees_with_the_table_for_every_call() {
+        for pinned in [false, true] {
+            let (program, refusals) = (filter(Options { pinned }), table::refusals(Options { pinned }));
+            let mut samples = vec![[0; 6], [1; 6], [u64::MAX; 6], [1 << 32; 6]];
+            for refusal in &refusals {
+                let mut meets = [0; 6];
+                for test in refusal.when {
+                    match *test {
+                        Test::Is(at, value) | Test::HasAny(at, value) => meets[at as usize] = value.into(),
+                        Test::IsNot(at, _) => meets[at as usize] = 0xbad,
+                        Test::IsWide(at) => meets[at as usize] = 1 << 32,
+                    }
+                }
+                samples.extend([meets, meets.map(|argument| argument | 1 << 40)]);
+            }
+            for call in (0..1024).chain([0x4000_0000, 0x4000_0001, u32::MAX]) {
+                for &arguments in &samples {
+                    let (got, wanted) =
+                        (run(&program, ARCHITECTURE, call, arguments), expected(&refusals, call, arguments));
+                    assert_eq!(got, wanted, "call {call} with {arguments:x?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_call_in_another_architecture_ends_the_process() {
+        let i386 = 0x4000_0003;
+        assert_eq!(run(&filter(Options::default()), i386, 1, [0; 6]), libc::SECCOMP_RET_KILL_PROCESS);
+    }
+}

@@ -1,0 +1,231 @@
+//! Which system calls a guest may make, and which it may not and why.
+//!
+//! A call that is named nowhere fails with `ENOSYS`. One that a refusal names is allowed whenever no
+//! refusal's tests hold.
+
+use libc::*;
+
+use self::Test::{HasAny, Is, IsNot, IsWide};
+use super::Options;
+
+/// A test on an argument, by index. All but the last look at its low 32 bits alone, as the kernel does
+/// for an `int`: otherwise a guest could slip a value past by setting a high bit.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Test {
+    Is(u32, u32),
+    IsNot(u32, u32),
+    HasAny(u32, u32),
+    /// The high 32 bits are not zero.
+    IsWide(u32),
+}
+
+/// These calls fail with `errno` when all of the tests hold.
+#[derive(Clone, Copy)]
+pub(super) struct Refusal {
+    pub(super) reason: &'static str,
+    pub(super) calls: &'static [c_long],
+    pub(super) when: &'static [Test],
+    pub(super) errno: c_int,
+}
+
+pub(super) use arch::ARCHITECTURE;
+
+pub(super) const ALLOWED: [&[c_long]; 9] =
+    [DESCRIPTORS, FILES, MEMORY, PROCESSES, DEBUGGING, SIGNALS, IDENTITY, SOCKETS, arch::ALLOWED];
+
+/// Reading, writing and waiting on descriptors that the guest already has.
+#[rustfmt::skip]
+const DESCRIPTORS: &[c_long] = &[
+    SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev,
+    SYS_preadv2, SYS_pwritev2, SYS_lseek, SYS_close, SYS_close_range, SYS_dup, SYS_dup3, SYS_fcntl,
+    SYS_flock, SYS_pipe2, SYS_splice, SYS_tee, SYS_vmsplice, SYS_copy_file_range, SYS_fsync,
+    SYS_fdatasync, SYS_sync, SYS_syncfs, SYS_readahead, SYS_fallocate, SYS_ftruncate, SYS_ppoll,
+    SYS_pselect6, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2,
+    SYS_signalfd4, SYS_timerfd_create, SYS_timerfd_settime, SYS_timerfd_gettime, SYS_inotify_init1,
+    SYS_inotify_add_watch, SYS_inotify_rm_watch, SYS_io_setup, SYS_io_destroy, SYS_io_submit,
+    SYS_io_cancel, SYS_io_getevents,
+];
+
+/// Paths, which the mounts and Landlock govern.
+#[rustfmt::skip]
+const FILES: &[c_long] = &[
+    SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs, SYS_faccessat, SYS_faccessat2,
+    SYS_getdents64, SYS_getcwd, SYS_chdir, SYS_fchdir, SYS_mkdirat, SYS_unlinkat, SYS_renameat2,
+    SYS_linkat, SYS_symlinkat, SYS_readlinkat, SYS_truncate, SYS_fchown, SYS_fchownat, SYS_utimensat,
+    SYS_umask, SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_listxattr, SYS_llistxattr,
+    SYS_flistxattr, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr, SYS_removexattr, SYS_lremovexattr,
+    SYS_fremovexattr,
+];
+
+/// The guest's own memory.
+#[rustfmt::skip]
+const MEMORY: &[c_long] = &[
+    SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_msync, SYS_mincore,
+    SYS_mlock, SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_membarrier, SYS_memfd_create,
+    SYS_mseal, SYS_pkey_alloc, SYS_pkey_free, SYS_pkey_mprotect, SYS_get_mempolicy, SYS_set_mempolicy,
+    SYS_mbind,
+];
+
+/// Processes and threads. The process namespace keeps these from reaching the host.
+#[rustfmt::skip]
+const PROCESSES: &[c_long] = &[
+    SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_wait4, SYS_waitid, SYS_getpid, SYS_getppid,
+    SYS_gettid, SYS_getpgid, SYS_setpgid, SYS_getsid, SYS_setsid, SYS_set_tid_address,
+    SYS_set_robust_list, SYS_get_robust_list, SYS_rseq, SYS_futex, SYS_futex_waitv, SYS_prctl,
+    SYS_getrusage, SYS_times, SYS_getpriority, SYS_setpriority, SYS_ioprio_get, SYS_ioprio_set,
+    SYS_sched_yield, SYS_sched_getaffinity, SYS_sched_getparam, SYS_sched_getscheduler,
+    SYS_sched_getattr, SYS_sched_get_priority_max, SYS_sched_get_priority_min,
+    SYS_sched_rr_get_interval, SYS_getcpu, SYS_pidfd_open, SYS_restart_syscall,
+];
+
+/// Debuggers and sanitizers. Init is not dumpable, and a tracer cannot undo a filter.
+#[rustfmt::skip]
+const DEBUGGING: &[c_long] = &[
+    SYS_ptrace, SYS_process_vm_readv, SYS_process_vm_writev,
+];
+
+/// Signals, clocks and timers.
+#[rustfmt::skip]
+const SIGNALS: &[c_long] = &[
+    SYS_kill, SYS_tkill, SYS_tgkill, SYS_pidfd_send_signal, SYS_rt_sigaction, SYS_rt_sigprocmask,
+    SYS_rt_sigreturn, SYS_rt_sigpending, SYS_rt_sigtimedwait, SYS_rt_sigqueueinfo,
+    SYS_rt_tgsigqueueinfo, SYS_rt_sigsuspend, SYS_sigaltstack, SYS_nanosleep, SYS_clock_nanosleep,
+    SYS_clock_gettime, SYS_clock_getres, SYS_gettimeofday, SYS_getitimer, SYS_setitimer,
+    SYS_timer_create, SYS_timer_settime, SYS_timer_gettime, SYS_timer_getoverrun, SYS_timer_delete,
+];
+
+/// The guest has one id and no capability, so these can only give up rights.
+#[rustfmt::skip]
+const IDENTITY: &[c_long] = &[
+    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid, SYS_getresgid, SYS_getgroups,
+    SYS_setuid, SYS_setgid, SYS_setreuid, SYS_setregid, SYS_setresuid, SYS_setresgid, SYS_setfsuid,
+    SYS_setfsgid, SYS_setgroups, SYS_capget, SYS_capset, SYS_seccomp, SYS_landlock_create_ruleset,
+    SYS_landlock_add_rule, SYS_landlock_restrict_self, SYS_uname, SYS_sysinfo, SYS_getrandom,
+];
+
+/// The network and IPC namespaces keep these inside. Banning them breaks asyncio, Node and Chromium.
+#[rustfmt::skip]
+const SOCKETS: &[c_long] = &[
+    SYS_bind, SYS_listen, SYS_accept, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname,
+    SYS_getpeername, SYS_getsockopt, SYS_setsockopt, SYS_sendto, SYS_recvfrom, SYS_sendmsg, SYS_recvmsg,
+    SYS_sendmmsg, SYS_recvmmsg, SYS_shmget, SYS_shmat, SYS_shmdt, SYS_shmctl, SYS_semget, SYS_semop,
+    SYS_semtimedop, SYS_semctl, SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open,
+    SYS_mq_unlink, SYS_mq_timedsend, SYS_mq_timedreceive, SYS_mq_notify, SYS_mq_getsetattr,
+];
+
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use libc::*;
+
+    pub(in super::super) const ARCHITECTURE: u32 = 0xc000_003e;
+    /// Older forms of the calls above.
+    #[rustfmt::skip]
+    pub(super) const ALLOWED: &[c_long] = &[
+        SYS_access, SYS_alarm, SYS_arch_prctl, SYS_chown, SYS_dup2, SYS_epoll_create, SYS_epoll_wait,
+        SYS_eventfd, SYS_fadvise64, SYS_fork, SYS_futimesat, SYS_getdents, SYS_getpgrp, SYS_getrlimit,
+        SYS_inotify_init, SYS_lchown, SYS_link, SYS_lstat, SYS_mkdir, SYS_pause, SYS_pipe, SYS_poll,
+        SYS_readlink, SYS_rename, SYS_renameat, SYS_rmdir, SYS_select, SYS_sendfile, SYS_signalfd, SYS_stat,
+        SYS_symlink, SYS_sync_file_range, SYS_time, SYS_unlink, SYS_utime, SYS_utimes, SYS_vfork,
+    ];
+    pub(super) const MODE_SECOND: &[c_long] = &[SYS_fchmod, SYS_chmod, SYS_creat, SYS_mknod];
+    pub(super) const OPEN: &[c_long] = &[SYS_open];
+    pub(super) const SETRLIMIT: &[c_long] = &[SYS_setrlimit];
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arch {
+    use libc::*;
+
+    pub(in super::super) const ARCHITECTURE: u32 = 0xc000_00b7;
+    /// `renameat`, `sendfile`, `sync_file_range`, `getrlimit` and `fadvise64`, which libc leaves unnamed.
+    pub(super) const ALLOWED: &[c_long] = &[38, 71, 84, 163, 223];
+    pub(super) const MODE_SECOND: &[c_long] = &[SYS_fchmod];
+    pub(super) const OPEN: &[c_long] = &[];
+    pub(super) const SETRLIMIT: &[c_long] = &[164];
+}
+
+/// The same on every architecture.
+const FCHMODAT2: c_long = 452;
+
+const NAMESPACES: u32 = (CLONE_NEWUSER
+    | CLONE_NEWNS
+    | CLONE_NEWPID
+    | CLONE_NEWNET
+    | CLONE_NEWIPC
+    | CLONE_NEWUTS
+    | CLONE_NEWCGROUP) as u32;
+const SET_ID: u32 = S_ISUID | S_ISGID;
+const CREATES: u32 = (O_CREAT | (O_TMPFILE & !O_DIRECTORY)) as u32;
+const TAG: u32 = RLIMIT_LOCKS as _;
+
+const NESTING: &str = "new namespaces and mounts, which open the kernel's privileged code to a guest";
+const UNINSPECTABLE: &str = "clone3, openat2 and io_uring, whose arguments a filter cannot read";
+const KERNEL: &str = "bpf, perf, userfaultfd and keyrings, the usual tools of kernel exploits";
+const MACHINE: &str = "calls that administer the machine";
+const SETUID: &str = "set-user-id and set-group-id bits, which would be real on the host";
+const TYPING: &str = "typing into a terminal (TIOCSTI, TIOCLINUX)";
+const PROTOCOLS: &str = "sockets other than Unix, TCP, UDP, ping and the netlink that lists interfaces";
+const TAMPERING: &str = "changing init's limits or scheduling, or the tag by which it finds a job";
+const PERSONALITY: &str = "personalities that weaken memory protection";
+const AFFINITY: &str = "leaving the cores that the CPU limit gave";
+
+const fn refuse(
+    reason: &'static str,
+    calls: &'static [c_long],
+    when: &'static [Test],
+    errno: c_int,
+) -> Refusal {
+    Refusal { reason, calls, when, errno }
+}
+
+#[rustfmt::skip]
+const REFUSALS: &[Refusal] = &[
+    refuse(NESTING, &[SYS_clone], &[HasAny(0, NAMESPACES)], EPERM),
+    refuse(NESTING, &[SYS_unshare], &[HasAny(0, NAMESPACES | CLONE_NEWTIME as u32)], EPERM),
+    refuse(NESTING, &[
+        SYS_setns, SYS_mount, SYS_umount2, SYS_pivot_root, SYS_chroot, SYS_open_tree, SYS_move_mount,
+        SYS_fsopen, SYS_fsconfig, SYS_fsmount, SYS_fspick, SYS_mount_setattr,
+    ], &[], EPERM),
+    refuse(UNINSPECTABLE, &[
+        SYS_clone3, SYS_openat2, SYS_io_uring_setup, SYS_io_uring_enter, SYS_io_uring_register,
+    ], &[], ENOSYS),
+    refuse(KERNEL, &[
+        SYS_bpf, SYS_perf_event_open, SYS_userfaultfd, SYS_add_key, SYS_request_key, SYS_keyctl,
+    ], &[], EPERM),
+    refuse(MACHINE, &[
+        SYS_reboot, SYS_syslog, SYS_acct, SYS_swapon, SYS_swapoff, SYS_init_module, SYS_delete_module,
+        SYS_sethostname, SYS_setdomainname, SYS_settimeofday, SYS_clock_settime, SYS_open_by_handle_at,
+    ], &[], EPERM),
+    refuse(SETUID, arch::MODE_SECOND, &[HasAny(1, SET_ID)], EPERM),
+    refuse(SETUID, &[SYS_fchmodat, FCHMODAT2, SYS_mknodat], &[HasAny(2, SET_ID)], EPERM),
+    refuse(SETUID, arch::OPEN, &[HasAny(1, CREATES), HasAny(2, SET_ID)], EPERM),
+    refuse(SETUID, &[SYS_openat], &[HasAny(2, CREATES), HasAny(3, SET_ID)], EPERM),
+    refuse(TYPING, &[SYS_ioctl], &[Is(1, TIOCSTI as u32)], EPERM),
+    refuse(TYPING, &[SYS_ioctl], &[Is(1, TIOCLINUX as u32)], EPERM),
+    refuse(PROTOCOLS, &[SYS_socket, SYS_socketpair], &[
+        IsNot(0, AF_UNIX as u32), IsNot(0, AF_INET as u32), IsNot(0, AF_INET6 as u32), IsNot(0, AF_NETLINK as u32),
+    ], EAFNOSUPPORT),
+    refuse(PROTOCOLS, &[SYS_socket, SYS_socketpair], &[
+        Is(0, AF_NETLINK as u32), IsNot(2, NETLINK_ROUTE as u32), IsNot(2, NETLINK_SOCK_DIAG as u32),
+    ], EPROTONOSUPPORT),
+    refuse(PROTOCOLS, &[SYS_socket, SYS_socketpair], &[
+        IsNot(0, AF_NETLINK as u32), IsNot(2, 0), IsNot(2, IPPROTO_TCP as u32), IsNot(2, IPPROTO_UDP as u32),
+        IsNot(2, IPPROTO_ICMP as u32), IsNot(2, IPPROTO_ICMPV6 as u32),
+    ], EPROTONOSUPPORT),
+    refuse(TAMPERING, arch::SETRLIMIT, &[Is(0, TAG)], EPERM),
+    refuse(TAMPERING, &[SYS_prlimit64], &[Is(1, TAG), IsNot(2, 0)], EPERM),
+    refuse(TAMPERING, &[SYS_prlimit64], &[Is(1, TAG), IsWide(2)], EPERM),
+    refuse(TAMPERING, &[
+        SYS_prlimit64, SYS_sched_setaffinity, SYS_sched_setparam, SYS_sched_setscheduler, SYS_sched_setattr,
+    ], &[Is(0, 1)], EPERM),
+    refuse(TAMPERING, &[SYS_setpriority], &[Is(1, 1)], EPERM),
+    refuse(TAMPERING, &[SYS_setpriority], &[Is(0, PRIO_USER as _)], EPERM),
+    refuse(PERSONALITY, &[SYS_personality], &[
+        IsNot(0, u32::MAX), HasAny(0, (READ_IMPLIES_EXEC | MMAP_PAGE_ZERO) as u32),
+    ], EPERM),
+];
+
+pub(super) fn refusals(options: Options) -> Vec<Refusal> {
+    let affinity = options.pinned.then_some(refuse(AFFINITY, &[SYS_sched_setaffinity], &[], EPERM));
+    REFUSALS.iter().copied().chain(affinity).collect()
+}

@@ -1,0 +1,246 @@
+//! The system calls that rustix does not offer safely.
+#![expect(unsafe_code, reason = "this module and `entry` hold all of the project's unsafe code")]
+
+use std::io;
+use std::marker::PhantomData;
+use std::mem::{size_of, zeroed};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::ptr::{null, null_mut};
+
+use rustix::process::Pid;
+
+fn checked(returned: impl Into<i64>) -> io::Result<i64> {
+    match returned.into() {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}
+
+/// Proof that the process has one thread, so that ordinary code may run after a fork: no lock can be
+/// held by a thread that the child lacks. This crate starts no thread, so the proof stays true.
+#[derive(Clone, Copy)]
+pub(crate) struct Solo(PhantomData<*const ()>);
+
+#[repr(C)]
+#[derive(Default)]
+struct CloneArgs {
+    flags: u64,
+    unused: [u64; 3],
+    exit_signal: u64,
+    more_unused: [u64; 5],
+    cgroup: u64,
+}
+
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+impl Solo {
+    pub(crate) fn prove() -> io::Result<Self> {
+        // The folder has one link for each thread, besides its own two.
+        match rustix::fs::stat("/proc/self/task")?.st_nlink {
+            3 => Ok(Self(PhantomData)),
+            _ => Err(io::Error::other("a library's constructor has started a thread")),
+        }
+    }
+
+    /// Runs `child` in a new process, which exits with the code that it returns.
+    pub(crate) fn fork(self, child: impl FnOnce() -> i32) -> io::Result<Pid> {
+        // SAFETY: the process has one thread.
+        branch(unsafe { libc::fork() }.into(), child)
+    }
+
+    /// Like [`Self::fork`], into new namespaces and a version 2 cgroup.
+    ///
+    /// The C library does not see this fork, so its copy of the thread id is stale in the child. Only
+    /// its robust and recursive mutexes read that, and nothing here uses them.
+    pub(crate) fn clone_into(
+        self,
+        namespaces: libc::c_int,
+        cgroup: Option<BorrowedFd<'_>>,
+        child: impl FnOnce() -> i32,
+    ) -> io::Result<Pid> {
+        let returned = match cgroup {
+            Some(cgroup) => {
+                let args = CloneArgs {
+                    flags: namespaces as u64 | CLONE_INTO_CGROUP,
+                    exit_signal: libc::SIGCHLD as u64,
+                    cgroup: cgroup.as_raw_fd() as u64,
+                    ..CloneArgs::default()
+                };
+                // SAFETY: the process has one thread, and the child shares no memory with it.
+                unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) }
+            }
+            // Container engines filter `clone3`, so it is used only where it is needed.
+            // SAFETY: as above.
+            None => unsafe {
+                libc::syscall(libc::SYS_clone, (namespaces | libc::SIGCHLD) as u64, 0u64, 0u64, 0u64, 0u64)
+            },
+        };
+        branch(returned, child)
+    }
+
+    pub(crate) fn unshare(self, namespaces: libc::c_int) -> io::Result<()> {
+        // SAFETY: no other thread can be surprised by the change.
+        checked(unsafe { libc::unshare(namespaces) }).map(drop)
+    }
+
+    /// Closes every descriptor above 2 but `keep`. For a new process only: the values that owned the
+    /// others must lie in frames that it never returns to, which [`Self::fork`] ensures.
+    pub(crate) fn close_others(self, keep: &[RawFd]) -> io::Result<()> {
+        let mut keep: Vec<u32> = keep.iter().map(|&fd| fd as u32).filter(|&fd| fd > 2).collect();
+        keep.sort_unstable();
+        let mut first = 3;
+        for kept in keep.into_iter().chain([u32::MAX]) {
+            if first < kept {
+                // SAFETY: nothing uses or drops the closed descriptors again, as stated above.
+                checked(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
+            }
+            first = kept.saturating_add(1);
+        }
+        Ok(())
+    }
+
+    /// Makes `fd` the descriptor `number` of the program that a new process is about to execute.
+    pub(crate) fn place(self, fd: BorrowedFd<'_>, number: RawFd) -> io::Result<()> {
+        // SAFETY: whatever owned `number` is not used again, as for `close_others`.
+        checked(unsafe { libc::dup2(fd.as_raw_fd(), number) })?;
+        // SAFETY: `number` is open. `dup2` leaves close-on-exec set when both numbers are the same.
+        checked(unsafe { libc::fcntl(number, libc::F_SETFD, 0) }).map(drop)
+    }
+}
+
+fn branch(returned: i64, child: impl FnOnce() -> i32) -> io::Result<Pid> {
+    match Pid::from_raw(checked(returned)? as i32) {
+        Some(pid) => Ok(pid),
+        None => run_and_exit(child),
+    }
+}
+
+/// Ends the process with the code that `body` returns, without unwinding into the caller or running
+/// the exit handlers of the program that it is a copy of.
+pub(crate) fn run_and_exit(body: impl FnOnce() -> i32) -> ! {
+    let code = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).unwrap_or(125);
+    // SAFETY: `_exit` has no precondition.
+    unsafe { libc::_exit(code) }
+}
+
+/// Gives every signal its default action and unblocks it. Ignored and blocked signals survive `exec`.
+pub(crate) fn reset_signals() {
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs none of our code. The calls for SIGKILL and SIGSTOP just fail.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    unblock_signals();
+}
+
+pub(crate) fn unblock_signals() {
+    // SAFETY: all zeroes is the empty signal set.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &zeroed(), null_mut()) };
+}
+
+pub(crate) fn ignore_broken_pipes() {
+    // SAFETY: ignoring a signal runs none of our code.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}
+
+/// Blocks SIGCHLD, and returns a descriptor that is readable while one is pending.
+pub(crate) fn child_signals() -> io::Result<OwnedFd> {
+    // SAFETY: all zeroes is the empty signal set, it outlives the calls, and the new descriptor is ours.
+    unsafe {
+        let mut set = zeroed();
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        checked(libc::sigprocmask(libc::SIG_BLOCK, &set, null_mut()))?;
+        let fd = checked(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
+        Ok(OwnedFd::from_raw_fd(fd as RawFd))
+    }
+}
+
+/// Sends any signal, the real-time ones too, to a process or to the group that it leads.
+pub(crate) fn signal(pid: Pid, signal: i32, group: bool) -> io::Result<()> {
+    let pid = pid.as_raw_nonzero().get();
+    // SAFETY: `kill` touches no memory.
+    checked(unsafe { libc::kill(if group { -pid } else { pid }, signal) }).map(drop)
+}
+
+/// A child that has ended.
+pub(crate) struct Reaped {
+    pub(crate) pid: Pid,
+    pub(crate) status: i32,
+    pub(crate) peak_memory: u64,
+}
+
+/// Collects one child that has ended, without waiting.
+pub(crate) fn reap() -> Option<Reaped> {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain integers, and both pointers outlive the call.
+    let (pid, usage) = unsafe {
+        let mut usage: libc::rusage = zeroed();
+        (libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage), usage)
+    };
+    Some(Reaped { pid: Pid::from_raw(pid.max(0))?, status, peak_memory: usage.ru_maxrss as u64 * 1024 })
+}
+
+/// The soft `RLIMIT_LOCKS` of a process.
+pub(crate) fn lock_limit(pid: Pid) -> io::Result<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer outlives the call.
+    checked(unsafe { libc::prlimit(pid.as_raw_nonzero().get(), libc::RLIMIT_LOCKS, null(), &mut limit) })?;
+    Ok(limit.rlim_cur)
+}
+
+/// Sets `MOUNT_ATTR_*` flags on a mount, and cuts it off from mounts and unmounts made elsewhere.
+pub(crate) fn set_mount_attributes(
+    mount: BorrowedFd<'_>,
+    flags: u64,
+    idmap: Option<BorrowedFd<'_>>,
+    recursive: bool,
+) -> io::Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: flags | idmap.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: idmap.map_or(0, |namespace| namespace.as_raw_fd() as u64),
+    };
+    let reach = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    let size = size_of::<libc::mount_attr>();
+    // SAFETY: the path and the attributes outlive the call, and `size` is the attributes' own.
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            reach,
+            &raw const attributes,
+            size,
+        )
+    })
+    .map(drop)
+}
+
+/// Brings up the loopback interface of the network namespace that `socket` belongs to.
+pub(crate) fn loopback_up(socket: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: all zeroes is a valid `ifreq`, which is what this ioctl reads.
+    checked(unsafe {
+        let mut request: libc::ifreq = zeroed();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as libc::c_char, b'o' as libc::c_char]);
+        request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_RUNNING) as libc::c_short;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request)
+    })
+    .map(drop)
+}
+
+/// Installs a seccomp filter on this thread.
+pub(crate) fn install_filter(filter: &[libc::sock_filter]) -> io::Result<()> {
+    let len = filter.len().try_into().map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut() };
+    // SAFETY: the kernel only reads the program, which outlives the call.
+    checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program) })
+        .map(drop)
+}
+
+/// Fails unless the kernel takes seccomp filters.
+pub(crate) fn check_filters() -> io::Result<()> {
+    let action = libc::SECCOMP_RET_KILL_PROCESS;
+    // SAFETY: the kernel only reads the action, which outlives the call.
+    checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_GET_ACTION_AVAIL, 0, &raw const action) })
+        .map(drop)
+}
