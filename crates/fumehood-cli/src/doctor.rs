@@ -1,0 +1,95 @@
+//! `fumehood doctor`: starts a real sandbox, tries it, and says what holds here.
+
+use std::fmt::Write;
+use std::net::TcpListener;
+
+use anyhow::Result;
+use fumehood::{ByteSize, Sandbox, SandboxConfig, escape_controls};
+use serde_json::json;
+
+use crate::report;
+
+struct Check {
+    name: &'static str,
+    passed: bool,
+}
+
+pub(crate) async fn run(json: bool) -> Result<u8> {
+    // Every limit is set, to learn how each would be enforced.
+    let config =
+        SandboxConfig::builder().memory(ByteSize::mib(512)).cpus(1.0).max_disk(ByteSize::mib(64)).build()?;
+    let sandbox = match Sandbox::with_config(config).await {
+        Ok(sandbox) => sandbox,
+        Err(error) if json => {
+            let error = json!({ "step": error.step(), "cause": error.cause(), "hint": error.hint() });
+            return report::print(&format!("{:#}\n", json!({ "ok": false, "error": error })))
+                .map(|()| report::FAILURE);
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let (checks, python) = (checks(&sandbox).await?, python(&sandbox).await);
+    let (enforced, ok) = (sandbox.enforced(), checks.iter().all(|check| check.passed));
+    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+    let version = env!("CARGO_PKG_VERSION");
+
+    let mut text = String::new();
+    if json {
+        let checks: serde_json::Map<_, _> =
+            checks.iter().map(|check| (check.name.into(), check.passed.into())).collect();
+        let report = json!({
+            "ok": ok, "version": version, "kernel": kernel, "enforced": enforced,
+            "shortfalls": enforced.shortfalls(), "checks": checks, "python": python.ok(),
+        });
+        writeln!(text, "{report:#}")?;
+    } else {
+        writeln!(text, "fumehood {version} on Linux {kernel}\n\nEnforced here:")?;
+        enforced.iter().try_for_each(|(name, how)| writeln!(text, "  {name:<15}{how}"))?;
+        writeln!(text, "\nTried in a real sandbox:")?;
+        for Check { name, passed } in &checks {
+            writeln!(text, "  {:<8}{name}", if *passed { "ok" } else { "FAILED" })?;
+        }
+        writeln!(
+            text,
+            "\nPython: {}",
+            escape_controls(&python.unwrap_or_else(|cause| format!("none ({cause})")))
+        )?;
+        for shortfall in enforced.shortfalls() {
+            writeln!(
+                text,
+                "\nWeaker than it can be: {}\n  cause: {}\n  hint: {}",
+                shortfall.name, shortfall.cause, shortfall.hint
+            )?;
+        }
+    }
+    report::print(&text)?;
+    Ok(if ok { 0 } else { report::FAILURE })
+}
+
+/// Each attempt is aimed at this process, or at something that it made.
+async fn checks(sandbox: &Sandbox) -> Result<Vec<Check>> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let scripts = [
+        ("the workspace is writable", "echo x > file && test -s file"),
+        ("the system is read-only", "test -d /usr && ! test -w /usr && ! test -w /etc"),
+        ("the host's files are out of sight", r#"! test -e "$HOST_FOLDER""#),
+        ("the host's ports are out of reach", r#"! (: > "/dev/tcp/127.0.0.1/$HOST_PORT")"#),
+        (
+            "the host's processes are out of sight",
+            r#"test "$(< /proc/1/comm)" = fumehood && test "$PPID" = 1"#,
+        ),
+        ("system calls are filtered", r#"[[ $(< /proc/self/status) == *Seccomp:?2* ]]"#),
+    ];
+    let mut checks = Vec::new();
+    for (name, script) in scripts {
+        let command = sandbox.shell(script).env("HOST_FOLDER", sandbox.working_dir());
+        let output = command.env("HOST_PORT", listener.local_addr()?.port().to_string()).output().await?;
+        checks.push(Check { name, passed: output.success() });
+    }
+    Ok(checks)
+}
+
+async fn python(sandbox: &Sandbox) -> Result<String, String> {
+    let code = "import sys; print(sys.version.split()[0], 'at', sys.executable)";
+    let output = sandbox.execute(code).await.map_err(|error| error.cause().to_owned())?;
+    Ok(output.stdout_text().trim().to_owned())
+}

@@ -1,0 +1,157 @@
+//! The flags that say what a sandbox may do.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::{Args, ValueHint};
+use fumehood::{ByteSize, ForwardEnv, Sandbox, SandboxConfig, SandboxConfigBuilder, TimeLimit};
+
+use crate::report;
+
+#[derive(Args)]
+#[command(next_help_heading = "Policy")]
+pub(crate) struct Policy {
+    /// Read settings from a TOML file. Flags add to its lists and replace its other values
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where code runs: native, local or process [default: native]
+    #[arg(long, value_name = "NAME")]
+    provider: Option<String>,
+    /// Insist on a kind of isolation
+    #[arg(long, value_name = "KIND")]
+    isolation: Option<String>,
+    /// The folder to work in [default: a new one, removed at the end]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    workspace: Option<PathBuf>,
+    /// Where a generated workspace goes [default: the state directory]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    workspace_parent: Option<PathBuf>,
+    /// Keep a generated workspace, and print its path
+    #[arg(long)]
+    keep_workspace: bool,
+    /// Let the guest read a file or folder
+    #[arg(long, value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Let the guest write a file or folder
+    #[arg(long, value_name = "PATH")]
+    write: Vec<PathBuf>,
+    /// Mask a file or folder, relative to the workspace
+    #[arg(long, value_name = "PATH")]
+    hide: Vec<PathBuf>,
+    /// Set a variable
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    env: Vec<(String, String)>,
+    /// Pass on one of your own variables, or all (true) or none (false)
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    forward_env: Vec<String>,
+    /// The time limit, such as 30, 500ms, 2m or none [default: none for run and shell, else 30]
+    #[arg(long, value_name = "TIME", value_parser = unit::<TimeLimit>, allow_negative_numbers = true)]
+    timeout: Option<TimeLimit>,
+    /// The memory limit, such as 512M [default: 2G]
+    #[arg(long, value_name = "SIZE", value_parser = unit::<ByteSize>, allow_hyphen_values = true)]
+    memory: Option<ByteSize>,
+    /// How many cores' worth of processor time [default: no limit]
+    #[arg(long, value_name = "CORES", allow_negative_numbers = true)]
+    cpus: Option<f64>,
+    /// How many processes and threads at once [default: 512]
+    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
+    max_processes: Option<u32>,
+    /// How much the guest may store. It needs a generated workspace
+    #[arg(long, value_name = "SIZE", value_parser = unit::<ByteSize>, allow_hyphen_values = true)]
+    max_disk: Option<ByteSize>,
+    /// How much of each stream --json and --transcript keep [default: 1M]
+    #[arg(long, value_name = "SIZE", value_parser = unit::<ByteSize>, allow_hyphen_values = true)]
+    max_output: Option<ByteSize>,
+    /// The interpreter or virtual environment that `python` means [default: python3]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+    /// Append each command, its output and its exit code to a file, or to standard error for -
+    #[arg(long, value_name = "FILE")]
+    transcript: Option<PathBuf>,
+    /// Show the sandbox that would be built, and run nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+fn assignment(text: &str) -> Result<(String, String), String> {
+    let split = text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()));
+    split.ok_or_else(|| {
+        format!("it has no value\n  hint: write {text}=VALUE, or pass your own on with --forward-env {text}")
+    })
+}
+
+fn unit<T: FromStr<Err = fumehood::Error>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: fumehood::Error| {
+        format!("{}\n  hint: {}", error.cause(), error.hint().unwrap_or_default())
+    })
+}
+
+type Builder = SandboxConfigBuilder;
+
+/// Applies a flag that may be absent or repeated.
+trait Apply: Sized {
+    fn each<'a, T: Clone + 'a>(
+        self,
+        values: impl IntoIterator<Item = &'a T>,
+        set: impl FnMut(Self, T) -> Self,
+    ) -> Self {
+        values.into_iter().cloned().fold(self, set)
+    }
+}
+
+impl Apply for Builder {}
+
+impl Policy {
+    /// The config file's settings, with the flags on top.
+    pub(crate) fn builder(&self) -> Result<Builder> {
+        let base = self.config.as_ref().map_or_else(|| Ok(SandboxConfig::builder()), Builder::from_file)?;
+        let forward_env = match self.forward_env.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            [] => None,
+            ["true"] => Some(ForwardEnv::All(true)),
+            ["false"] => Some(ForwardEnv::All(false)),
+            _ => {
+                let mut names = self.forward_env.clone();
+                if let Some(ForwardEnv::Names(listed)) = base.data().forward_env() {
+                    names.extend_from_slice(listed);
+                }
+                Some(names.into())
+            }
+        };
+        Ok(base
+            .each(&self.provider, Builder::provider)
+            .each(&self.isolation, Builder::isolation)
+            .each(&self.workspace, Builder::workspace)
+            .each(&self.workspace_parent, Builder::workspace_parent)
+            .each(self.keep_workspace.then_some(&true), Builder::keep_workspace)
+            .each(&self.read, Builder::read)
+            .each(&self.write, Builder::write)
+            .each(&self.hide, Builder::hide)
+            .each(&self.env, |builder, (name, value)| builder.env(name, value))
+            .each(&forward_env, Builder::forward_env)
+            .each(&self.timeout, Builder::timeout)
+            .each(&self.memory, Builder::memory)
+            .each(&self.cpus, Builder::cpus)
+            .each(&self.max_processes, Builder::max_processes)
+            .each(&self.max_disk, Builder::max_disk)
+            .each(&self.max_output, Builder::max_output)
+            .each(&self.python, Builder::python)
+            .each(&self.transcript, Builder::transcript))
+    }
+
+    /// Starts the sandbox, unless this is a dry run.
+    pub(crate) async fn start(&self, builder: Builder, json: bool) -> Result<Option<Sandbox>> {
+        let config = builder.build()?;
+        if self.dry_run {
+            let plan = config.dry_run()?;
+            let as_json =
+                || format!("{:#}\n", serde_json::json!({ "plan": plan.lines().collect::<Vec<_>>() }));
+            return report::print(&if json { as_json() } else { plan }).map(|()| None);
+        }
+        let sandbox = Sandbox::with_config(config).await?;
+        if sandbox.config().keep_workspace() && sandbox.config().workspace().is_none() {
+            report::note(&format!("the workspace is kept at {}", sandbox.working_dir().display()));
+        }
+        Ok(Some(sandbox))
+    }
+}

@@ -1,0 +1,175 @@
+//! What a provider implements: it starts processes, moves files and ends the sandbox. Deadlines, output
+//! caps, results and interpreters are built on that, once.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::future::poll_fn;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use async_trait::async_trait;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::{ByteSize, Chunk, Enforced, ExitStatus, FileInfo, Limit, Result, Stream};
+
+pub(crate) type Environment = BTreeMap<OsString, OsString>;
+pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
+pub(crate) type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+
+#[async_trait]
+pub(crate) trait Backend: Send + Sync {
+    /// Starts a process. `None` means that the process limit leaves no room for it.
+    async fn spawn(&self, spec: Spec) -> Result<Option<Process>>;
+
+    fn files(&self) -> &dyn Files;
+
+    /// Read before work and again if it fails, to tell which limit it ran into.
+    async fn pressure(&self) -> Pressure;
+
+    /// Leaves a generated workspace in place when the sandbox ends.
+    fn keep_workspace(&self) -> Result<()>;
+
+    /// Ends every process and removes what was made. It blocks, needs no runtime, and may be called twice.
+    fn destroy(&self) -> Result<()>;
+}
+
+/// What is settled about a sandbox once it has started.
+pub(crate) struct Facts {
+    pub(crate) enforced: Enforced,
+    /// The workspace as the guest sees it.
+    pub(crate) workspace: PathBuf,
+    /// The workspace on the host.
+    pub(crate) host_workspace: PathBuf,
+    /// Whether the guest's files lie elsewhere, and must be copied to the host's workspace to be kept.
+    pub(crate) workspace_is_apart: bool,
+    /// A folder of the guest's for our own temporary files. It may not exist yet.
+    pub(crate) temp: PathBuf,
+    pub(crate) env: Environment,
+    /// The Python as the guest sees it. Not having one is an error only for those who need it.
+    pub(crate) python: Result<PathBuf>,
+    pub(crate) memory: Option<ByteSize>,
+    /// What the caller should know about how the policy was applied.
+    pub(crate) warnings: Vec<String>,
+}
+
+/// A process to start.
+pub(crate) struct Spec {
+    pub(crate) program: OsString,
+    pub(crate) args: Vec<OsString>,
+    pub(crate) env: Environment,
+    pub(crate) cwd: PathBuf,
+    pub(crate) stdin: bool,
+    /// Whether standard error goes to standard output.
+    pub(crate) merge_stderr: bool,
+    /// Rows and columns, if all three streams are to be a terminal.
+    pub(crate) terminal: Option<(u16, u16)>,
+    /// Whether it gets a two-way stream to us as descriptor 3.
+    pub(crate) channel: bool,
+}
+
+/// A process and all that it starts. Dropping every part before it has exited ends them all.
+pub(crate) struct Process {
+    pub(crate) stdin: Option<Writer>,
+    pub(crate) channel: Option<Writer>,
+    pub(crate) events: Box<dyn Events>,
+    pub(crate) control: Arc<dyn Control>,
+}
+
+/// What a process does, in order: output that was written before a message on the channel, or before
+/// the exit, comes before that.
+pub(crate) trait Events: Send {
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Result<Event>>;
+
+    /// Stops reading a stream, so that writing to it gives a broken pipe.
+    fn close(&mut self, stream: Stream);
+}
+
+impl dyn Events {
+    /// Nothing is lost if this is cancelled.
+    pub(crate) async fn next(&mut self) -> Result<Event> {
+        poll_fn(|context| self.poll_next(context)).await
+    }
+}
+
+pub(crate) enum Event {
+    Output(Chunk),
+    Channel(Vec<u8>),
+    Exited(Exit),
+    /// The answer to [`Order::Clear`]: the names of the other processes that it ended.
+    Cleared(Vec<String>),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Exit {
+    pub(crate) status: ExitStatus,
+    /// Whether an order of ours ended it.
+    pub(crate) ordered: bool,
+    pub(crate) peak_memory: Option<u64>,
+}
+
+/// Acts on a process at once, from any thread. An order for one that is gone does nothing.
+pub(crate) trait Control: Send + Sync {
+    fn order(&self, order: Order);
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Order {
+    /// Signal its process group, as a terminal would.
+    Signal(i32),
+    /// Send `SIGINT` to it alone.
+    Interrupt,
+    /// End it and all that it started.
+    Kill,
+    /// The same, unless it has already exited.
+    Expire,
+    /// Resize its terminal.
+    Resize(u16, u16),
+    /// Note which processes it has now.
+    Mark,
+    /// End those that it has started since the mark, but for this one.
+    Prune(Option<i32>),
+    /// End it and all that it started, but for this one.
+    Clear(Option<i32>),
+    /// Let this one take its place.
+    Promote(i32),
+}
+
+/// Single steps on absolute paths, with the guest's view and rights. None may wait on a guest.
+#[async_trait]
+pub(crate) trait Files: Send + Sync {
+    /// Opens a regular file, and gives its length.
+    async fn open(&self, path: &Path) -> io::Result<(Reader, u64)>;
+    /// Opens a regular file for writing, empty.
+    async fn create(&self, path: &Path, mode: Option<u32>) -> io::Result<Writer>;
+    async fn stat(&self, path: &Path, follow: bool) -> io::Result<FileInfo>;
+    /// Fails if there are more than `most` entries.
+    async fn list(&self, path: &Path, most: usize) -> io::Result<Vec<FileInfo>>;
+    async fn make_dir(&self, path: &Path) -> io::Result<()>;
+    async fn symlink(&self, path: &Path, target: &Path) -> io::Result<()>;
+    async fn unlink(&self, path: &Path) -> io::Result<()>;
+    async fn remove_dir(&self, path: &Path) -> io::Result<()>;
+    async fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+}
+
+/// Signs that a sandbox has run into a limit. The counts only grow.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Pressure {
+    pub(crate) memory_kills: u64,
+    pub(crate) process_refusals: u64,
+    pub(crate) disk_full: bool,
+}
+
+impl Pressure {
+    /// The limit to blame for a failure since `earlier`.
+    pub(crate) fn blame(self, earlier: Self) -> Option<Limit> {
+        if self.memory_kills > earlier.memory_kills {
+            Some(Limit::Memory)
+        } else if self.process_refusals > earlier.process_refusals {
+            Some(Limit::Processes)
+        } else {
+            self.disk_full.then_some(Limit::Disk)
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! The settings themselves. Each has one name here, in TOML, in Python and as a flag.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::{ByteSize, Error, Result, TimeLimit};
+
+/// Which of the caller's environment variables the guest gets.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(untagged, expecting = "expected true, false or a list of names")]
+#[non_exhaustive]
+pub enum ForwardEnv {
+    /// Every one, or none.
+    All(bool),
+    /// Exactly these.
+    Names(Vec<String>),
+}
+
+impl From<bool> for ForwardEnv {
+    fn from(all: bool) -> Self {
+        Self::All(all)
+    }
+}
+
+impl<S: Into<String>> From<Vec<S>> for ForwardEnv {
+    fn from(names: Vec<S>) -> Self {
+        Self::Names(names.into_iter().map(Into::into).collect())
+    }
+}
+
+impl<S: Into<String>, const N: usize> From<[S; N]> for ForwardEnv {
+    fn from(names: [S; N]) -> Self {
+        Vec::from(names).into()
+    }
+}
+
+/// A sandbox's settings. One that is unset means the provider's own default.
+///
+/// [`SandboxConfigBuilder`](super::SandboxConfigBuilder) describes each. This deserializes from the keys
+/// of a config file.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxConfigData {
+    pub(crate) provider: Option<String>,
+    pub(crate) provider_options: BTreeMap<String, serde_json::Value>,
+    pub(crate) isolation: Option<String>,
+    pub(crate) workspace: Option<PathBuf>,
+    pub(crate) workspace_parent: Option<PathBuf>,
+    pub(crate) keep_workspace: bool,
+    pub(crate) read: Vec<PathBuf>,
+    pub(crate) write: Vec<PathBuf>,
+    pub(crate) hide: Vec<PathBuf>,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) forward_env: Option<ForwardEnv>,
+    pub(crate) timeout: Option<TimeLimit>,
+    pub(crate) memory: Option<ByteSize>,
+    pub(crate) cpus: Option<f64>,
+    pub(crate) max_processes: Option<u32>,
+    pub(crate) max_disk: Option<ByteSize>,
+    pub(crate) max_output: Option<ByteSize>,
+    pub(crate) python: Option<PathBuf>,
+    pub(crate) rollback: Option<bool>,
+    pub(crate) allowed_modules: Option<Vec<String>>,
+    pub(crate) allowed_builtins: Option<Vec<String>>,
+    pub(crate) transcript: Option<PathBuf>,
+    /// A pickled dictionary. It is bytes to us, and only the guest ever unpickles it.
+    #[serde(skip)]
+    pub(crate) namespace: Option<Vec<u8>>,
+}
+
+impl SandboxConfigData {
+    /// The provider's name.
+    pub fn provider(&self) -> &str {
+        self.provider.as_deref().unwrap_or("native")
+    }
+
+    /// The kind of isolation, if one was asked for.
+    pub fn isolation(&self) -> Option<&str> {
+        self.isolation.as_deref()
+    }
+
+    /// The workspace, if one was named.
+    pub fn workspace(&self) -> Option<&Path> {
+        self.workspace.as_deref()
+    }
+
+    /// Where a generated workspace goes, if not in the state directory.
+    pub fn workspace_parent(&self) -> Option<&Path> {
+        self.workspace_parent.as_deref()
+    }
+
+    /// Whether a generated workspace stays after the sandbox ends.
+    pub fn keep_workspace(&self) -> bool {
+        self.keep_workspace
+    }
+
+    /// The paths granted for reading.
+    pub fn read(&self) -> &[PathBuf] {
+        &self.read
+    }
+
+    /// The paths granted for writing.
+    pub fn write(&self) -> &[PathBuf] {
+        &self.write
+    }
+
+    /// The paths that are masked.
+    pub fn hide(&self) -> &[PathBuf] {
+        &self.hide
+    }
+
+    /// The variables set for the guest.
+    pub fn env(&self) -> &BTreeMap<String, String> {
+        &self.env
+    }
+
+    /// Which of the caller's variables are forwarded, if that was set.
+    pub fn forward_env(&self) -> Option<&ForwardEnv> {
+        self.forward_env.as_ref()
+    }
+
+    /// The time limit of each command and cell.
+    pub fn timeout(&self) -> TimeLimit {
+        self.timeout.unwrap_or(Duration::from_secs(30).into())
+    }
+
+    /// The memory limit, if one was asked for.
+    pub fn memory(&self) -> Option<ByteSize> {
+        self.memory
+    }
+
+    /// The CPU limit, if one was asked for.
+    pub fn cpus(&self) -> Option<f64> {
+        self.cpus
+    }
+
+    /// The limit on processes and threads, if one was asked for.
+    pub fn max_processes(&self) -> Option<u32> {
+        self.max_processes
+    }
+
+    /// The limit on what the guest stores, if one was asked for.
+    pub fn max_disk(&self) -> Option<ByteSize> {
+        self.max_disk
+    }
+
+    /// How much of each output stream a result keeps.
+    pub fn max_output(&self) -> ByteSize {
+        self.max_output.unwrap_or(ByteSize::mib(1))
+    }
+
+    /// The Python interpreter, if one was named.
+    pub fn python(&self) -> Option<&Path> {
+        self.python.as_deref()
+    }
+
+    /// Whether a Python interpreter keeps a standby to roll back to.
+    pub fn rollback(&self) -> bool {
+        self.rollback.unwrap_or(true)
+    }
+
+    /// The modules that Python cells may import, if that is restricted.
+    pub fn allowed_modules(&self) -> Option<&[String]> {
+        self.allowed_modules.as_deref()
+    }
+
+    /// The builtins that restricted Python cells get besides the usual ones.
+    pub fn allowed_builtins(&self) -> Option<&[String]> {
+        self.allowed_builtins.as_deref()
+    }
+
+    /// The file that the transcript goes to.
+    pub fn transcript(&self) -> Option<&Path> {
+        self.transcript.as_deref()
+    }
+
+    pub(crate) fn output_limit(&self) -> usize {
+        self.max_output().bytes() as usize
+    }
+
+    /// Refuses what no provider could do.
+    pub(super) fn validate(&self) -> Result<()> {
+        let sizes =
+            [("memory", self.memory, ByteSize::mib(8)), ("max_disk", self.max_disk, ByteSize::new(64 << 10))];
+        for (name, size, least) in sizes {
+            if let Some(size) = size.filter(|size| *size < least) {
+                let hint = format!("give at least {least}; a number without a unit is bytes");
+                return Err(Error::config(
+                    format_args!("set {name} to {size}"),
+                    "nothing can run in so little",
+                    hint,
+                ));
+            }
+        }
+        let refuse = |step: String, cause: &str, hint: &str| Err(Error::config(step, cause, hint));
+        if let Some(cpus) = self.cpus.filter(|cpus| !(0.01..=65536.0).contains(cpus)) {
+            return refuse(
+                format!("set cpus to {cpus}"),
+                "it is out of range",
+                "give a number of cores, 0.01 or more",
+            );
+        }
+        if let Some(count) = self.max_processes.filter(|count| !(1..=4_000_000).contains(count)) {
+            return refuse(
+                format!("set max_processes to {count}"),
+                "it is out of range",
+                "give 1 to 4000000",
+            );
+        }
+        if self.max_output() > ByteSize::mib(1024) {
+            let step = format!("set max_output to {}", self.max_output());
+            return refuse(
+                step,
+                "a result holds at most 1G of each stream",
+                "stream the output, or write it to a file",
+            );
+        }
+        if self.workspace.is_some() && self.workspace_parent.is_some() {
+            let cause = "workspace_parent is only for a generated workspace";
+            return refuse("set both workspace and workspace_parent".into(), cause, "leave one of them out");
+        }
+        if let Some(ForwardEnv::Names(names)) = &self.forward_env {
+            names.iter().try_for_each(|name| check_variable(name.as_bytes(), b""))?;
+        }
+        self.env.iter().try_for_each(|(name, value)| check_variable(name.as_bytes(), value.as_bytes()))
+    }
+}
+
+/// Refuses what cannot be an environment variable.
+pub(crate) fn check_variable(name: &[u8], value: &[u8]) -> Result<()> {
+    let cause = match name {
+        [] => "its name is empty",
+        _ if name.contains(&b'=') => "its name has an equals sign",
+        _ if name.contains(&0) || value.contains(&0) => "it has a NUL byte",
+        _ => return Ok(()),
+    };
+    let step = format!("set the variable {:?}", String::from_utf8_lossy(name));
+    Err(Error::config(step, cause, "give a name such as API_URL, and its value as text"))
+}

@@ -1,0 +1,52 @@
+//! Reads a config file.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::SandboxConfigData;
+use crate::{Error, Result};
+
+const MAX_SIZE: u64 = 1 << 20;
+
+pub(super) fn read(path: &Path) -> Result<SandboxConfigData> {
+    let refuse = |cause: String, hint: &str| {
+        Error::config(format_args!("read the config file {}", path.display()), cause, hint).with_path(path)
+    };
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| refuse(error.to_string(), "check the path"))? as u64 > MAX_SIZE {
+        return Err(refuse("it is larger than 1M".into(), "check that it is the file you meant"));
+    }
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || text.contains('\0') {
+        return Err(refuse("it is not UTF-8 text".into(), "save it as UTF-8"));
+    }
+    let mut data: SandboxConfigData = toml::from_str(&text).map_err(|error| {
+        let line =
+            error.span().and_then(|span| text.get(..span.start)).map(|before| before.split('\n').count());
+        let cause = format!("line {}: {}", line.unwrap_or(1), error.message());
+        refuse(cause, "correct that line; the file is TOML, and docs/configuration.md lists the settings")
+    })?;
+    anchor(&mut data, path.parent().unwrap_or(Path::new("")));
+    Ok(data)
+}
+
+/// Makes the file's paths mean the same from wherever it is used.
+fn anchor(data: &mut SandboxConfigData, folder: &Path) {
+    let from_home = |path: &PathBuf| Some(dirs::home_dir()?.join(path.strip_prefix("~").ok()?));
+    // A bare `python3` is looked up on the PATH, and a transcript of `-` is standard error.
+    let python = data
+        .python
+        .iter_mut()
+        .filter(|python| python.components().count() > 1 || folder.join(python).is_dir());
+    let transcript = data.transcript.iter_mut().filter(|path| path.as_os_str() != "-");
+    let folders = data.workspace.iter_mut().chain(&mut data.workspace_parent);
+    for path in folders.chain(&mut data.read).chain(&mut data.write).chain(python).chain(transcript) {
+        *path = from_home(path).unwrap_or_else(|| folder.join(&path));
+    }
+    // These are relative to the workspace.
+    for path in &mut data.hide {
+        *path = from_home(path).unwrap_or_else(|| path.clone());
+    }
+}

@@ -1,0 +1,229 @@
+//! Settings, and the builder that gathers them.
+
+mod data;
+mod file;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) use self::data::check_variable;
+pub use self::data::{ForwardEnv, SandboxConfigData};
+use crate::transcript::Listener;
+use crate::{ByteSize, DenyAll, NetworkPolicy, Provider, Result, TimeLimit};
+
+/// The caller's own code, which a sandbox calls.
+#[derive(Clone, Default)]
+pub(crate) struct Hooks {
+    pub(crate) transcript: Option<Listener>,
+}
+
+impl fmt::Debug for Hooks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hooks").finish_non_exhaustive()
+    }
+}
+
+/// Checked settings, for [`Sandbox::with_config`](crate::Sandbox::with_config).
+#[derive(Debug, Clone)]
+pub struct SandboxConfig<N: NetworkPolicy = DenyAll> {
+    pub(crate) data: SandboxConfigData,
+    pub(crate) hooks: Hooks,
+    pub(crate) network: N,
+}
+
+impl SandboxConfig {
+    /// Starts from the defaults.
+    pub fn builder() -> SandboxConfigBuilder {
+        SandboxConfigData::default().into()
+    }
+}
+
+impl Default for SandboxConfig {
+    fn default() -> Self {
+        Self::builder().0
+    }
+}
+
+impl<N: NetworkPolicy> SandboxConfig<N> {
+    /// The settings.
+    pub fn data(&self) -> &SandboxConfigData {
+        &self.data
+    }
+
+    /// Describes the sandbox that these settings would give, without starting or making anything.
+    /// The text is for people, and may change.
+    pub fn dry_run(&self) -> Result<String> {
+        Provider::named(self.data.provider())?.dry_run(&self.data)
+    }
+}
+
+/// Gathers settings. One that is left unset means the provider's own default; one that is set is
+/// enforced or refused, never ignored. The methods that take a path to grant or a variable add one.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct SandboxConfigBuilder<N: NetworkPolicy = DenyAll>(SandboxConfig<N>);
+
+impl From<SandboxConfigData> for SandboxConfigBuilder {
+    fn from(data: SandboxConfigData) -> Self {
+        Self(SandboxConfig { data, hooks: Hooks::default(), network: DenyAll })
+    }
+}
+
+impl SandboxConfigBuilder {
+    /// Starts from a TOML file, whose relative paths are taken from its own folder.
+    ///
+    /// A config file grants, so keep it where no guest can write.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        file::read(path.as_ref()).map(Self::from)
+    }
+}
+
+impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
+    fn with(mut self, change: impl FnOnce(&mut SandboxConfigData)) -> Self {
+        change(&mut self.0.data);
+        self
+    }
+
+    /// The settings so far.
+    pub fn data(&self) -> &SandboxConfigData {
+        &self.0.data
+    }
+
+    /// Where code runs: one of [`Provider::all`], by name. The default is `native`.
+    pub fn provider(self, name: impl Into<String>) -> Self {
+        self.with(|data| data.provider = Some(name.into()))
+    }
+
+    /// Insists on a kind of isolation: `namespaces`, or `none`.
+    pub fn isolation(self, kind: impl Into<String>) -> Self {
+        self.with(|data| data.isolation = Some(kind.into()))
+    }
+
+    /// An existing folder for the guest to work in. It keeps its path inside, and is never removed.
+    /// Without one, a workspace is generated and appears as `/workspace`.
+    pub fn workspace(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|data| data.workspace = Some(path.into()))
+    }
+
+    /// Where a generated workspace goes. The default is the state directory.
+    pub fn workspace_parent(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|data| data.workspace_parent = Some(path.into()))
+    }
+
+    /// Whether a generated workspace stays after the sandbox ends.
+    pub fn keep_workspace(self, keep: bool) -> Self {
+        self.with(|data| data.keep_workspace = keep)
+    }
+
+    /// Lets the guest read a file or folder, at the same path.
+    pub fn read(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|data| data.read.push(path.into()))
+    }
+
+    /// Lets the guest read and write a file or folder, at the same path.
+    pub fn write(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|data| data.write.push(path.into()))
+    }
+
+    /// Shows the guest an empty, read-only file or folder in place of this one. A relative path is
+    /// taken from the workspace.
+    pub fn hide(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|data| data.hide.push(path.into()))
+    }
+
+    /// Sets a variable for the guest, over any that is forwarded.
+    pub fn env(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.with(|data| drop(data.env.insert(name.into(), value.into())))
+    }
+
+    /// Which of the caller's variables the guest gets: `true`, `false`, or names. Unset, `native`
+    /// forwards the locale and `TERM`, and `local` forwards `PATH`, `HOME`, `LANG`, `LC_ALL`, `TMPDIR`
+    /// and `TERM`.
+    pub fn forward_env(self, which: impl Into<ForwardEnv>) -> Self {
+        self.with(|data| data.forward_env = Some(which.into()))
+    }
+
+    /// The time limit of each command and cell. The default is 30 seconds.
+    pub fn timeout(self, limit: impl Into<TimeLimit>) -> Self {
+        self.with(|data| data.timeout = Some(limit.into()))
+    }
+
+    /// The time limit, unless one is already set.
+    pub fn default_timeout(self, limit: impl Into<TimeLimit>) -> Self {
+        self.with(|data| data.timeout = data.timeout.or(Some(limit.into())))
+    }
+
+    /// The memory of all the guest's processes and in-memory files together. The default is 2G.
+    pub fn memory(self, size: ByteSize) -> Self {
+        self.with(|data| data.memory = Some(size))
+    }
+
+    /// How many cores' worth of processor time the guest gets. The default is no limit.
+    pub fn cpus(self, cores: f64) -> Self {
+        self.with(|data| data.cpus = Some(cores))
+    }
+
+    /// How many processes and threads the guest may have at once. The default is 512.
+    pub fn max_processes(self, count: u32) -> Self {
+        self.with(|data| data.max_processes = Some(count))
+    }
+
+    /// How much the guest may store in its workspace, home and temporary folders together. The workspace
+    /// is then in memory, so this cannot go with a named workspace or a `write` grant.
+    pub fn max_disk(self, size: ByteSize) -> Self {
+        self.with(|data| data.max_disk = Some(size))
+    }
+
+    /// How much of each output stream a result keeps, half from each end. The default is 1M.
+    pub fn max_output(self, size: ByteSize) -> Self {
+        self.with(|data| data.max_output = Some(size))
+    }
+
+    /// The Python to use: an executable, a virtual environment's folder, or a name on the `PATH`.
+    /// The default is `python3`.
+    pub fn python(self, python: impl Into<PathBuf>) -> Self {
+        self.with(|data| data.python = Some(python.into()))
+    }
+
+    /// Whether a Python interpreter keeps a standby, which takes over with the variables from before a
+    /// cell that crashes or cannot be interrupted. The default is true.
+    pub fn rollback(self, rollback: bool) -> Self {
+        self.with(|data| data.rollback = Some(rollback))
+    }
+
+    /// Restricts Python cells to these top-level packages and a small set of builtins. This guards
+    /// against accidents, and is no security boundary.
+    pub fn allowed_modules(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.with(|data| data.allowed_modules = Some(names.into_iter().map(Into::into).collect()))
+    }
+
+    /// Restricts Python cells likewise, and gives them these builtins besides.
+    pub fn allowed_builtins(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.with(|data| data.allowed_builtins = Some(names.into_iter().map(Into::into).collect()))
+    }
+
+    /// A pickled dictionary of variables that each new Python interpreter starts with.
+    pub fn namespace(self, pickle: impl Into<Vec<u8>>) -> Self {
+        self.with(|data| data.namespace = Some(pickle.into()))
+    }
+
+    /// Appends a transcript to a file, or to standard error for `-`: each `$ command`, its output, and
+    /// `OK` or `FAIL` with its exit code. Every line starts with `sandbox:<id>`.
+    pub fn transcript(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|data| data.transcript = Some(path.into()))
+    }
+
+    /// Calls `listener` with the source (`sandbox:<id>`) and the text of each line of the transcript.
+    pub fn on_transcript(mut self, listener: impl Fn(&str, &str) + Send + Sync + 'static) -> Self {
+        self.0.hooks.transcript = Some(Arc::new(listener));
+        self
+    }
+
+    /// Checks the settings against each other and the provider. Paths are checked when a sandbox starts.
+    pub fn build(self) -> Result<SandboxConfig<N>> {
+        self.0.data.validate()?;
+        Provider::named(self.0.data.provider())?.admit(&self.0.data)?;
+        Ok(self.0)
+    }
+}

@@ -1,0 +1,105 @@
+//! A running sandbox, apart from the type of its network policy. Commands, cells and file calls share it.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use crate::backend::{Backend, Facts, Spec};
+use crate::callbacks::Callbacks;
+use crate::config::Hooks;
+use crate::transcript::Transcript;
+use crate::{CellError, Error, Limit, Output, Provider, Result, SandboxConfigData, files, runtime};
+
+pub(crate) struct Core {
+    pub(crate) id: String,
+    pub(crate) provider: &'static Provider,
+    pub(crate) config: SandboxConfigData,
+    pub(crate) facts: Facts,
+    pub(crate) transcript: Option<Transcript>,
+    backend: Box<dyn Backend>,
+    keep: AtomicBool,
+    warned: AtomicBool,
+    ended: AtomicBool,
+}
+
+impl Core {
+    pub(crate) async fn start(config: SandboxConfigData, hooks: Hooks, callbacks: Callbacks) -> Result<Self> {
+        let provider = Provider::named(config.provider())?;
+        let id = format!("{:016x}", uuid::Uuid::new_v4().as_u128() as u64);
+        let (backend, facts) = provider.start(&config, &id).await?;
+        let transcript = Transcript::open(&id, &config, hooks.transcript, &callbacks)?;
+        let [keep, warned, ended] = [false; 3].map(AtomicBool::new);
+        let core = Self { id, provider, config, facts, transcript, backend, keep, warned, ended };
+        if core.config.keep_workspace() {
+            core.keep_workspace()?;
+        }
+        Ok(core)
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// A guest's path, made absolute.
+    pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
+        self.facts.workspace.join(path)
+    }
+
+    /// A plain process in the workspace, with the sandbox's environment.
+    pub(crate) fn spec(&self, program: impl Into<OsString>, args: Vec<OsString>) -> Spec {
+        let (program, env, cwd) = (program.into(), self.facts.env.clone(), self.facts.workspace.clone());
+        Spec { program, args, env, cwd, stdin: false, merge_stderr: false, terminal: None, channel: false }
+    }
+
+    /// A limit, as the error of the work that it ended.
+    pub(crate) fn limit_error(&self, limit: Limit, timeout: Option<Duration>) -> CellError {
+        let (name, message) = match limit {
+            Limit::Timeout => {
+                ("TimeoutError", format!("timed out after {:?}s", timeout.unwrap_or_default().as_secs_f64()))
+            }
+            Limit::Memory => match self.facts.memory {
+                Some(memory) => ("MemoryError", format!("killed at the sandbox's memory limit of {memory}")),
+                None => ("MemoryError", "killed for want of memory".to_owned()),
+            },
+            Limit::Cpu => ("CpuLimitError", "used up its processor time".to_owned()),
+            Limit::Processes => {
+                ("ProcessLimitError", "reached the sandbox's limit on processes and threads".to_owned())
+            }
+            Limit::Disk => ("DiskLimitError", "filled the sandbox's storage".to_owned()),
+        };
+        CellError::new(name, message)
+    }
+
+    /// Adds what every result has.
+    pub(crate) fn complete(&self, output: &mut Output, took: Duration) {
+        self.provider.name().clone_into(&mut output.metadata.provider);
+        self.facts.enforced.get("isolation").clone_into(&mut output.metadata.isolation);
+        output.metadata.duration_ms = took.as_micros() as f64 / 1000.0;
+        if !self.warned.swap(true, Ordering::Relaxed) {
+            output.warnings.extend_from_slice(&self.facts.warnings);
+        }
+    }
+
+    pub(crate) fn keep_workspace(&self) -> Result<()> {
+        self.keep.store(true, Ordering::Relaxed);
+        self.backend.keep_workspace()
+    }
+
+    /// Fails once the sandbox has been destroyed.
+    pub(crate) fn check_open(&self, step: &str) -> Result<()> {
+        if self.ended.load(Ordering::Relaxed) { Err(Error::closed(step)) } else { Ok(()) }
+    }
+
+    /// Blocks until every process has ended and what was made is removed.
+    pub(crate) fn destroy(&self) -> Result<()> {
+        let is_first = !self.ended.swap(true, Ordering::Relaxed);
+        let saved = if is_first && self.facts.workspace_is_apart && self.keep.load(Ordering::Relaxed) {
+            runtime::block_on(files::download(self, &self.facts.workspace, &self.facts.host_workspace))
+                .map(drop)
+        } else {
+            Ok(())
+        };
+        self.backend.destroy().and(saved)
+    }
+}

@@ -1,0 +1,22 @@
+//! Finds the Node on the caller's `PATH`, such as one of nvm's.
+
+use std::path::{Path, PathBuf};
+
+use super::{Footprint, is_shared, on_path, trace};
+
+/// The folder that holds `node`, and what it needs.
+pub(crate) fn node() -> Option<(PathBuf, Footprint)> {
+    on_path(Path::new("node")).find_map(|candidate| {
+        let program = trace(&candidate).ok()?.real;
+        let folder = program.parent().filter(|_| program.ends_with("bin/node"))?;
+        // The headers mark an installation. A planted link to anywhere else gets nothing granted.
+        let prefix = folder.parent().filter(|prefix| prefix.join("include/node/node.h").is_file())?;
+        let mut footprint = Footprint::default();
+        if is_shared(prefix) {
+            footprint.add_parts(prefix, ["bin/node", "bin/npm", "bin/npx", "lib/node_modules"]);
+        } else {
+            footprint.paths.push(prefix.to_owned());
+        }
+        Some((folder.to_owned(), footprint))
+    })
+}

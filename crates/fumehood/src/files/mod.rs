@@ -1,0 +1,207 @@
+//! The file calls, built from a backend's single steps.
+
+mod host;
+mod transfer;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+pub use self::transfer::Transfer;
+pub(crate) use self::transfer::{download, upload};
+use crate::backend::Files;
+use crate::core::Core;
+use crate::{Error, Result};
+
+/// The most that is read into memory. A guest can make a file of any length for nothing.
+const MAX_READ: u64 = 256 << 20;
+/// The most entries that a listing or a walk takes in.
+const MAX_ENTRIES: usize = 1_000_000;
+
+/// What is known of a file in the sandbox.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileInfo {
+    /// Its name. A guest chose it, so it may hold any byte but `/` and NUL.
+    pub name: OsString,
+    /// What it is.
+    pub kind: FileKind,
+    /// Its length in bytes.
+    pub size: u64,
+    /// Its permission bits.
+    pub mode: u32,
+    /// When it was last written.
+    pub modified: SystemTime,
+    /// Where it leads, if it is a link.
+    pub target: Option<PathBuf>,
+}
+
+/// What a [`FileInfo`] describes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FileKind {
+    /// A regular file.
+    File,
+    /// A folder.
+    Dir,
+    /// A symbolic link.
+    Symlink,
+    /// A FIFO, a socket or a device.
+    Other,
+}
+
+pub(crate) fn not_regular() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file")
+}
+
+pub(crate) fn too_many_entries() -> io::Error {
+    io::Error::other(format!("it holds more than {MAX_ENTRIES} entries"))
+}
+
+/// The backend's file steps, and the path made absolute.
+fn locate<'a>(core: &'a Core, path: &Path) -> (&'a dyn Files, PathBuf) {
+    (core.backend().files(), core.resolve(path))
+}
+
+pub(crate) async fn read(core: &Core, path: &Path) -> Result<Vec<u8>> {
+    let (files, full) = locate(core, path);
+    let failed = |error| Error::file("read", path, error);
+    let (reader, length) = files.open(&full).await.map_err(failed)?;
+    let mut bytes = Vec::new();
+    if length <= MAX_READ {
+        bytes.reserve_exact(length as usize + 1);
+        // It may grow while we read.
+        if reader.take(MAX_READ + 1).read_to_end(&mut bytes).await.map_err(failed)? as u64 <= MAX_READ {
+            return Ok(bytes);
+        }
+    }
+    let error = io::Error::new(io::ErrorKind::FileTooLarge, "it is larger than 256M");
+    Err(failed(error).with_hint("use download, which does not hold the file in memory"))
+}
+
+pub(crate) async fn write(core: &Core, path: &Path, contents: &[u8]) -> Result<()> {
+    let (files, full) = locate(core, path);
+    let written = async {
+        let mut writer = create(files, &full, None).await?;
+        writer.write_all(contents).await?;
+        writer.shutdown().await
+    };
+    written.await.map_err(|error| Error::file("write", path, error))
+}
+
+/// Opens a file for writing, and makes the folders above it if it must.
+async fn create(files: &dyn Files, path: &Path, mode: Option<u32>) -> io::Result<crate::backend::Writer> {
+    match (files.create(path, mode).await, path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
+            make_folders(files, parent).await?;
+            files.create(path, mode).await
+        }
+        (created, _) => created,
+    }
+}
+
+pub(crate) async fn create_dir(core: &Core, path: &Path) -> Result<()> {
+    let (files, full) = locate(core, path);
+    make_folders(files, &full).await.map_err(|error| Error::file("make the folder", path, error))
+}
+
+async fn make_folders(files: &dyn Files, path: &Path) -> io::Result<()> {
+    let make = async |folder: &Path| match files.make_dir(folder).await {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => files
+            .stat(folder, true)
+            .await
+            .is_ok_and(|info| info.kind == FileKind::Dir)
+            .then_some(())
+            .ok_or(error),
+        made => made,
+    };
+    let mut missing = Vec::new();
+    for folder in path.ancestors() {
+        match make(folder).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => missing.push(folder),
+            made => {
+                made?;
+                break;
+            }
+        }
+    }
+    while let Some(folder) = missing.pop() {
+        make(folder).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn list(core: &Core, path: &Path) -> Result<Vec<FileInfo>> {
+    let (files, full) = locate(core, path);
+    let mut entries =
+        files.list(&full, MAX_ENTRIES).await.map_err(|error| Error::file("list", path, error))?;
+    entries.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(entries)
+}
+
+pub(crate) async fn stat(core: &Core, path: &Path) -> Result<FileInfo> {
+    let (files, full) = locate(core, path);
+    files.stat(&full, false).await.map_err(|error| Error::file("examine", path, error))
+}
+
+pub(crate) async fn rename(core: &Core, from: &Path, to: &Path) -> Result<()> {
+    let (files, full) = locate(core, from);
+    files.rename(&full, &core.resolve(to)).await.map_err(|error| Error::file("move", from, error))
+}
+
+pub(crate) async fn remove(core: &Core, path: &Path) -> Result<()> {
+    let (files, full) = locate(core, path);
+    // Without a final slash, so that a link to a folder is the link.
+    let full: PathBuf = full.components().collect();
+    let removed = async {
+        // An empty or mistaken path must not cost the caller a whole project.
+        if core.facts.workspace.starts_with(&full) || full.ends_with("..") {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "it is the workspace, or a folder around it",
+            ));
+        }
+        if files.stat(&full, false).await?.kind != FileKind::Dir {
+            return files.unlink(&full).await;
+        }
+        for (inner, info) in walk(files, &full).await?.into_iter().rev() {
+            let inner = full.join(inner);
+            if info.kind == FileKind::Dir {
+                files.remove_dir(&inner).await
+            } else {
+                files.unlink(&inner).await
+            }?;
+        }
+        files.remove_dir(&full).await
+    };
+    removed.await.map_err(|error| Error::file("remove", path, error))
+}
+
+/// All that is beneath `root`, by relative path, each folder before its contents.
+async fn walk(files: &dyn Files, root: &Path) -> io::Result<Vec<(PathBuf, FileInfo)>> {
+    let (mut found, mut folders, mut bytes) = (Vec::new(), vec![PathBuf::new()], 0);
+    while let Some(folder) = folders.pop() {
+        for info in files.list(&root.join(&folder), MAX_ENTRIES - found.len()).await? {
+            // A remote guest writes its own listings.
+            if Path::new(&info.name).file_name() != Some(&info.name) {
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    "a listing holds a name that is a path",
+                ));
+            }
+            let path = folder.join(&info.name);
+            bytes +=
+                path.as_os_str().len() + info.target.as_ref().map_or(0, |target| target.as_os_str().len());
+            if bytes as u64 > MAX_READ {
+                return Err(io::Error::other("the names in it take more than 256M"));
+            }
+            folders.extend((info.kind == FileKind::Dir).then(|| path.clone()));
+            found.push((path, info));
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,129 @@
+//! What a runner says: one JSON object a line. A cell can write here too, so none of it is trusted.
+
+use std::collections::VecDeque;
+
+use serde::Deserialize;
+
+use crate::{CellError, RichResult};
+
+/// Runners keep well below this.
+pub(super) const MAX_FRAME: usize = 24 << 20;
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(super) enum Frame {
+    /// It has started, or could not apply its settings.
+    Ready {
+        problem: Option<String>,
+    },
+    Display {
+        data: RichResult,
+    },
+    Done(Done),
+    /// A copy of the interpreter as it was after the cell `after` is waiting, unless `pid` is null.
+    Standby {
+        after: String,
+        pid: Option<i32>,
+    },
+    /// The standby has taken over.
+    Resumed {
+        warnings: Vec<String>,
+    },
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+pub(super) struct Done {
+    pub(super) id: String,
+    pub(super) value: Option<String>,
+    pub(super) error: Option<CellError>,
+    #[serde(default)]
+    pub(super) warnings: Vec<String>,
+    pub(super) peak_memory: Option<u64>,
+}
+
+/// A line that is no frame.
+#[derive(Debug, PartialEq)]
+pub(super) struct Garbage;
+
+/// Lines are self-synchronising: after a runner is killed in the middle of one, the next makes sense again.
+#[derive(Default)]
+pub(super) struct Decoder {
+    line: Vec<u8>,
+    /// Commas in `line` outside strings. Each value costs far more memory parsed than written.
+    values: usize,
+    in_string: bool,
+    escaped: bool,
+    decoded: VecDeque<Result<Frame, Garbage>>,
+}
+
+const MAX_VALUES: usize = 1024;
+
+impl Decoder {
+    pub(super) fn push(&mut self, bytes: &[u8]) {
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            piece.iter().for_each(|&byte| self.count(byte));
+            self.line.extend_from_slice(piece);
+            if self.line.len() > MAX_FRAME || self.values > MAX_VALUES {
+                self.decoded.push_back(Err(Garbage));
+                self.forget_line();
+            } else if self.line.ends_with(b"\n") {
+                self.decoded.push_back(serde_json::from_slice(&self.line).map_err(|_| Garbage));
+                self.forget_line();
+            }
+        }
+    }
+
+    fn count(&mut self, byte: u8) {
+        match byte {
+            _ if self.escaped => self.escaped = false,
+            b'\\' => self.escaped = self.in_string,
+            b'"' => self.in_string = !self.in_string,
+            b',' if !self.in_string => self.values += 1,
+            _ => {}
+        }
+    }
+
+    pub(super) fn forget_line(&mut self) {
+        *self = Self { decoded: std::mem::take(&mut self.decoded), ..Self::default() };
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Result<Frame, Garbage>> {
+        self.decoded.pop_front()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const READY: &[u8] = b"{\"type\":\"ready\"}\n";
+
+    #[test]
+    fn an_endless_line_or_a_crowded_one_is_refused() {
+        let crowded = format!("{{\"type\":\"resumed\",\"warnings\":[{}\"\"]}}\n", "\"\",".repeat(MAX_VALUES));
+        for line in [vec![b'x'; MAX_FRAME + 1], crowded.into_bytes()] {
+            let mut decoder = Decoder::default();
+            decoder.push(&line);
+            assert_eq!(decoder.pop(), Some(Err(Garbage)));
+            assert!(decoder.line.is_empty());
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_frame_is_found_after_any_junk_however_it_is_split(junk: Vec<u8>, step in 1..40usize) {
+            let mut decoder = Decoder::default();
+            [&junk, &b"\n"[..], READY].concat().chunks(step).for_each(|chunk| decoder.push(chunk));
+            prop_assert_eq!(decoder.decoded.pop_back(), Some(Ok(Frame::Ready { problem: None })));
+        }
+
+        #[test]
+        fn punctuation_inside_strings_is_not_counted(text in r#"[,"\\]{2000,3000}"#) {
+            let mut decoder = Decoder::default();
+            decoder.push(format!("{}\n", serde_json::json!({"type": "ready", "problem": text})).as_bytes());
+            prop_assert_eq!(decoder.pop(), Some(Ok(Frame::Ready { problem: Some(text) })));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! How each language's runner is started and spoken to.
+
+use std::fmt;
+use std::str::FromStr;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+
+use crate::backend::Spec;
+use crate::core::Core;
+use crate::{Capability, Error, Result};
+
+/// A language for cells.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Language {
+    /// CPython 3.9 or later.
+    Python,
+    /// Node 18 or later.
+    JavaScript,
+    /// A Node that can strip types: 22.13 or later.
+    TypeScript,
+    /// Bash 4.4 or later.
+    Bash,
+}
+
+/// The Python runner is a package, which `boot.py` reads from the channel.
+const PYTHON_MODULES: [(&str, &str); 9] = [
+    ("cells", include_str!("python/cells.py")),
+    ("channel", include_str!("python/channel.py")),
+    ("charts", include_str!("python/charts.py")),
+    ("descriptors", include_str!("python/descriptors.py")),
+    ("display", include_str!("python/display.py")),
+    ("loop", include_str!("python/loop.py")),
+    ("restricted", include_str!("python/restricted.py")),
+    ("runner", include_str!("python/runner.py")),
+    ("standby", include_str!("python/standby.py")),
+];
+
+fn line(value: &serde_json::Value) -> Vec<u8> {
+    format!("{value}\n").into_bytes()
+}
+
+impl Language {
+    pub(crate) const ALL: [Self; 4] = [Self::Python, Self::JavaScript, Self::TypeScript, Self::Bash];
+
+    /// The process to start, and what to send it first.
+    pub(super) fn runner(self, core: &Core) -> Result<(Spec, Vec<u8>)> {
+        let (program, args, greeting) = match self {
+            Self::Python => {
+                let mut greeting: Vec<_> = PYTHON_MODULES
+                    .iter()
+                    .flat_map(|(name, source)| [name, "\0", source, "\0"])
+                    .collect::<String>()
+                    .into();
+                greeting.splice(..0, (greeting.len() as u32).to_le_bytes());
+                greeting.extend(line(&python_settings(core)));
+                (core.facts.python.clone()?, vec!["-u", "-c", include_str!("python/boot.py")], greeting)
+            }
+            Self::JavaScript | Self::TypeScript => {
+                let settings = json!({ "typescript": self == Self::TypeScript, "max_text": max_text(core) });
+                (
+                    "node".into(),
+                    vec!["--input-type=module", "-e", include_str!("runner.mjs")],
+                    line(&settings),
+                )
+            }
+            Self::Bash => ("bash".into(), vec!["--norc", "-c", include_str!("runner.sh")], Vec::new()),
+        };
+        let args = args.into_iter().map(Into::into).collect();
+        Ok((Spec { channel: true, ..core.spec(program, args) }, greeting))
+    }
+
+    /// The message that runs a cell.
+    pub(super) fn cell(self, id: &str, code: &str) -> Vec<u8> {
+        let code = code.strip_prefix('\u{feff}').unwrap_or(code);
+        match self {
+            // Bash has no JSON, drops NUL bytes from any script, and takes a CR for part of a word.
+            Self::Bash => format!("{id}\0{}\0", code.replace('\0', "").replace("\r\n", "\n")).into_bytes(),
+            _ => line(&json!({ "id": id, "code": code })),
+        }
+    }
+
+    /// The message that interrupts a cell, for a runner that a signal cannot reach in a busy loop.
+    pub(super) fn interruption(self) -> Option<Vec<u8>> {
+        matches!(self, Self::JavaScript | Self::TypeScript).then(|| line(&json!({ "interrupt": true })))
+    }
+}
+
+/// The longest value or traceback that a runner sends. Escaped, three of them still fit a frame.
+pub(super) fn max_text(core: &Core) -> usize {
+    core.config.output_limit().clamp(4 << 10, 1 << 20)
+}
+
+fn python_settings(core: &Core) -> serde_json::Value {
+    let config = &core.config;
+    let asked_for = config.allowed_modules.is_some() || config.allowed_builtins.is_some();
+    let restriction = (asked_for || !core.provider.can(Capability::FullPython)).then(|| {
+        json!({
+            "modules": config.allowed_modules().unwrap_or_default(),
+            "builtins": config.allowed_builtins().unwrap_or_default(),
+        })
+    });
+    json!({
+        "max_text": max_text(core),
+        "rollback": config.rollback() && core.provider.can(Capability::KeepsState),
+        // A cell that rewrites all that it has needs the same again, while a standby holds the old pages.
+        "standby_limit": core.facts.memory.map(|memory| memory.bytes() / 2),
+        "restriction": restriction,
+        "namespace": config.namespace.as_ref().map(|pickle| BASE64_STANDARD.encode(pickle)),
+    })
+}
+
+impl fmt::Display for Language {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Python => "python",
+            Self::JavaScript => "javascript",
+            Self::TypeScript => "typescript",
+            Self::Bash => "bash",
+        })
+    }
+}
+
+impl FromStr for Language {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.trim().to_lowercase().as_str() {
+            "python" | "python3" | "py" => Ok(Self::Python),
+            "javascript" | "js" | "node" => Ok(Self::JavaScript),
+            "typescript" | "ts" => Ok(Self::TypeScript),
+            "bash" | "sh" | "shell" => Ok(Self::Bash),
+            _ => {
+                let hint =
+                    format!("choose one of: {}", Self::ALL.map(|language| language.to_string()).join(", "));
+                Err(Error::config(
+                    format_args!("run a cell in {name:?}"),
+                    "that is not a language of ours",
+                    hint,
+                ))
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Interpreters whose state persists from cell to cell.
+//!
+//! An interpreter is a guest process that runs one of our runners and exchanges frames with us on a
+//! channel of its own. Its output is ordinary output, drained from outside.
+
+mod frames;
+mod gathered;
+mod language;
+mod session;
+mod worker;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{mpsc, oneshot};
+
+pub use self::language::Language;
+use self::session::{Handle, Request};
+use crate::core::Core;
+use crate::runtime::{self, lock};
+use crate::{Chunk, Error, Output, Result, TimeLimit};
+
+const MAX_CODE: usize = 16 << 20;
+
+type Listener<'a> = Box<dyn FnMut(Chunk) + Send + 'a>;
+
+/// The interpreters of one sandbox, by language and name. Each starts with its first cell.
+pub(crate) struct Interpreters {
+    core: Arc<Core>,
+    sessions: Mutex<HashMap<(Language, String), Handle>>,
+}
+
+impl Interpreters {
+    pub(crate) fn new(core: Arc<Core>) -> Self {
+        Self { core, sessions: Mutex::default() }
+    }
+
+    pub(crate) fn interrupt(&self) {
+        lock(&self.sessions).values().for_each(Handle::interrupt);
+    }
+
+    pub(crate) async fn reset(&self) -> Result<()> {
+        self.core.check_open("reset the interpreters")?;
+        let sessions = std::mem::take(&mut *lock(&self.sessions));
+        let stopping: Vec<_> = sessions.into_values().map(Handle::stop).collect();
+        for stopped in stopping {
+            stopped.await;
+        }
+        Ok(())
+    }
+
+    fn submit(&self, language: Language, name: String, request: Request) {
+        let mut sessions = lock(&self.sessions);
+        sessions
+            .entry((language, name))
+            .or_insert_with(|| Handle::new(self.core.clone(), language))
+            .submit(request);
+    }
+}
+
+/// A cell that has not run yet. Cells for one interpreter run one at a time, in the order submitted.
+#[must_use]
+pub struct Cell<'a> {
+    interpreters: &'a Interpreters,
+    code: String,
+    language: Language,
+    name: String,
+    timeout: Option<TimeLimit>,
+    chunks: Option<mpsc::Sender<Chunk>>,
+    listener: Option<(mpsc::Receiver<Chunk>, Listener<'a>)>,
+}
+
+impl<'a> Cell<'a> {
+    pub(crate) fn new(interpreters: &'a Interpreters, code: String) -> Self {
+        let (language, name) = (Language::Python, String::new());
+        Self { interpreters, code, language, name, timeout: None, chunks: None, listener: None }
+    }
+
+    /// The default is Python.
+    pub fn language(mut self, language: Language) -> Self {
+        self.language = language;
+        self
+    }
+
+    /// Runs it in the interpreter of this name, which shares files with the others and no variables.
+    pub fn interpreter(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// The default is the sandbox's limit. Waiting for an earlier cell does not count.
+    pub fn timeout(mut self, limit: impl Into<TimeLimit>) -> Self {
+        self.timeout = Some(limit.into());
+        self
+    }
+
+    /// Calls `listener` with output as it comes, from the task that awaits [`run`](Self::run). The cell is
+    /// held up while it falls behind.
+    pub fn on_output(mut self, listener: impl FnMut(Chunk) + Send + 'a) -> Self {
+        let (sender, receiver) = mpsc::channel(16);
+        self.chunks = Some(sender);
+        self.listener = Some((receiver, Box::new(listener)));
+        self
+    }
+
+    /// Runs it. Dropping the future interrupts it.
+    pub async fn run(self) -> Result<Output> {
+        let Self { interpreters, code, language, name, timeout, chunks, listener } = self;
+        let step = "run a cell";
+        interpreters.core.check_open(step)?;
+        if code.len() > MAX_CODE {
+            return Err(Error::config(
+                step,
+                "its code is longer than 16M",
+                "write the data to a file, and read it in the cell",
+            ));
+        }
+        let timeout = timeout.unwrap_or(interpreters.core.config.timeout()).duration();
+        let (reply, answer) = oneshot::channel();
+        runtime::enter(async {
+            interpreters.submit(language, name, Request { code, timeout, chunks, reply });
+            if let Some((mut chunks, mut listener)) = listener {
+                while let Some(chunk) = chunks.recv().await {
+                    listener(chunk);
+                }
+            }
+            answer.await.unwrap_or_else(|_| Err(Error::closed(step)))
+        })
+        .await
+    }
+}
+
+impl fmt::Debug for Cell<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cell")
+            .field("language", &self.language)
+            .field("code", &self.code)
+            .finish_non_exhaustive()
+    }
+}

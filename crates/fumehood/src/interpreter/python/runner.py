@@ -1,0 +1,196 @@
+"""Runs cells as fumehood sends them."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from os import _exit
+from resource import RUSAGE_SELF, getrusage
+from types import ModuleType
+from typing import Any, Callable
+
+from . import cells
+from .channel import Channel
+from .descriptors import Streams
+from .display import Bundle, Display
+from .standby import Standby
+
+_current: list[Runner] = []
+
+
+def current() -> Runner:
+    return _current[0]
+
+
+class Runner:
+    def __init__(self, channel: Channel, settings: dict[str, Any]) -> None:
+        self.channel = channel
+        self.streams = Streams()
+        self.display = Display(self._send_result)
+        self.max_text: int = settings["max_text"]
+        self.warnings: list[str] = []
+        restriction = settings["restriction"]
+        self.compiler = cells.Compiler(escapes=restriction is None)
+        self.rollback: bool = settings["rollback"]
+        self.standby = Standby([channel.fd, *self.streams.saved], settings["standby_limit"])
+        self.was_too_large = False
+
+        # A real `__main__`, so that pickle and multiprocessing find what cells define.
+        self.boot, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        self.namespace = vars(sys.modules["__main__"])
+        self.namespace["__builtins__"] = builtins
+        vars(builtins).update({"display": self.display.display, cells.SHELL: self._shell})
+        if restriction is not None:
+            from .restricted import restricted_builtins
+
+            self.namespace["__builtins__"] = restricted_builtins(restriction["modules"], restriction["builtins"])
+        sys.meta_path.insert(0, AfterImport())
+        sys.argv = [""]
+        if settings["namespace"] is not None:
+            self.namespace.update(_unpickle(settings["namespace"]))
+        sys.path.insert(0, "")
+
+    def serve(self) -> None:
+        self._keep_standby("")
+        while (cell := self.channel.receive()) is not None:
+            value, error = self._run(cell["code"])
+            if not self.channel.is_ours():
+                _exit(0 if error is None else 1)
+            self._reply(cell["id"], value, error)
+            self._keep_standby(cell["id"])
+
+    def _run(self, source: str) -> tuple[str | None, BaseException | None]:
+        text, error = None, None
+        self.channel.listen_for_interrupts()
+        try:
+            try:
+                self.channel.interruptible = True
+                try:
+                    text = self._show(cells.run(self.compiler.compile(source), self.namespace))
+                finally:
+                    if self.channel.is_ours():
+                        self.display.flush_figures()
+            finally:
+                self.channel.interruptible = False
+        except BaseException as raised:
+            self.channel.interruptible = False
+            if not (isinstance(raised, SystemExit) and raised.code in (None, 0)):
+                error = raised
+        return text, error
+
+    def _show(self, value: object) -> str | None:
+        if value is None or not self.channel.is_ours():
+            return None
+        vars(builtins)["_"] = value
+        text = self._shorten(repr(value))
+        self.display.last_value(value, text)
+        return text
+
+    def _reply(self, cell: str, value: str | None, error: BaseException | None) -> None:
+        self.channel.listen_for_interrupts()
+        self.streams.restore()
+        described = None if error is None else {key: self._shorten(text) for key, text in cells.describe(error).items()}
+        if error is not None:
+            # Its frames would keep all the failed cell's locals alive.
+            error.__traceback__ = None
+        was_too_large, self.was_too_large = self.was_too_large, self.rollback and self.standby.is_too_large()
+        if self.was_too_large and not was_too_large:
+            self.warnings.append("Variables take over half of the memory limit, so a crash now would lose them.")
+        warnings, self.warnings = self.warnings[:32], []
+        peak_memory = getrusage(RUSAGE_SELF).ru_maxrss * 1024
+        self.channel.send("done", id=cell, value=value, error=described, warnings=warnings, peak_memory=peak_memory)
+
+    def _keep_standby(self, after: str) -> None:
+        self.standby.dismiss()
+        if not self.rollback or self.was_too_large:
+            return
+        while (warnings := self.standby.make()) is not None:
+            self.channel.take_over()
+            self.channel.send("resumed", warnings=warnings)
+        self.channel.send("standby", after=after, pid=self.standby.pid)
+
+    def _shorten(self, text: str) -> str:
+        data = text.encode(errors="replace")
+        if len(data) <= self.max_text:
+            return text
+        kept = self.max_text // 2 - 32
+        head, tail = data[:kept].decode(errors="ignore"), data[-kept:].decode(errors="ignore")
+        return f"{head}\n[... {len(data) - 2 * kept} bytes left out ...]\n{tail}"
+
+    def _send_result(self, bundle: Bundle) -> None:
+        if not self.channel.is_ours():
+            print(bundle.get("text/plain", ""))
+        elif not self.channel.send("display", data=dict(list(bundle.items())[:64])):
+            self.warnings.append("A rich result was dropped, because it is larger than 16M.")
+
+    def _shell(self, command: str) -> None:
+        with cells.standard_imports():
+            import subprocess
+        # `python` is this interpreter, even where nothing has put it on the PATH.
+        script = f'python() {{ "$0" "$@"; }}; {command}'
+        if code := subprocess.call(["bash", "-c", script, sys.executable]):
+            self.warnings.append(f"The line `!{command[:200]}` ended with exit code {code}.")
+
+
+def _unpickle(encoded: str) -> dict[str, Any]:
+    import base64
+    import pickle
+
+    try:
+        return dict(pickle.loads(base64.b64decode(encoded)))
+    except Exception as error:
+        raise ValueError(f"namespace cannot be unpickled in the guest: {error!r}") from None
+
+
+def _use_our_backend(matplotlib: Any) -> None:
+    # Not through MPLBACKEND, which a child process would inherit and fail to import.
+    if "MPLBACKEND" not in os.environ:
+        matplotlib.rcParams["backend"] = f"module://{__package__}.charts"
+
+
+def _prefer_fork(multiprocessing: Any) -> None:
+    # From Python 3.14 on, workers start afresh by default, and would lack the functions of cells.
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")
+
+
+class AfterImport:
+    """Adapts a few packages to cells, if and when they are imported."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[str, Callable[[Any], None]] = {"matplotlib": _use_our_backend, "multiprocessing": _prefer_fork}
+        for name in self._hooks.keys() & sys.modules.keys():
+            self._hooks.pop(name)(sys.modules[name])
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        hook = self._hooks.get(name)
+        spec = PathFinder.find_spec(name, path) if hook else None
+        if hook is None or spec is None or spec.loader is None or not spec.submodule_search_locations:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_adapt(module: ModuleType) -> None:
+            del loader.exec_module
+            execute(module)
+            hook(module)
+
+        loader.exec_module = execute_and_adapt
+        return spec
+
+
+def main() -> None:
+    channel = Channel()
+    try:
+        _current.append(Runner(channel, channel.receive() or {}))
+    except ValueError as problem:
+        channel.send("ready", problem=str(problem))
+        return
+    channel.listen_for_interrupts()
+    channel.send("ready")
+    try:
+        current().serve()
+    finally:
+        # Whatever broke the runner, a cell's threads must not keep a dead interpreter waiting.
+        _exit(1)

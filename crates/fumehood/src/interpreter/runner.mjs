@@ -1,0 +1,187 @@
+// fumehood's JavaScript interpreter. Cells run in V8's console mode, which allows top-level `await` and
+// declaring a name again. A second thread holds the channel, so that it can stop a cell that is busy.
+
+import { Session } from "node:inspector";
+import modules from "node:module";
+import { inspect } from "node:util";
+import { Worker } from "node:worker_threads";
+
+/** The second thread. It is started from its source text, so it can use nothing from out here. */
+async function relay() {
+  const { parentPort, workerData: heard } = await import("node:worker_threads");
+  const channel = new (await import("node:net")).Socket({ fd: 3 });
+  const session = new (await import("node:inspector")).Session();
+  parentPort.on("message", (line) => channel.write(line));
+  for await (const line of (await import("node:readline")).createInterface({ input: channel })) {
+    const message = JSON.parse(line);
+    Atomics.store(heard, 0, 0);
+    parentPort.postMessage(message);
+    // If the main thread does not take the message, it is in a loop.
+    if (message.interrupt && Atomics.wait(heard, 0, 0, 150) === "timed-out") {
+      session.connectToMainThread();
+      session.post("Runtime.terminateExecution");
+      Atomics.wait(heard, 0, 0, 200);
+      session.disconnect();
+    }
+  }
+}
+
+const { stringify } = JSON;
+const { memoryUsage, resourceUsage } = process;
+const session = new Session();
+const heard = new Int32Array(new SharedArrayBuffer(4));
+const thread = new Worker(`(${relay})()`, { eval: true, execArgv: [], workerData: heard });
+const send = (frame) => thread.postMessage(`${stringify(frame, (_, value) => wellFormed(value))}\n`);
+const wellFormed = (value) => (typeof value === "string" ? Buffer.from(value).toString() : value);
+const post = (method, parameters) =>
+  new Promise((resolve, reject) => {
+    session.post(method, parameters, (error, result) => (error ? reject(error) : resolve(result)));
+  });
+
+let settings;
+let count = 0;
+/** The id of the cell that runs. */
+let running = null;
+
+/** The value itself, for the inspector's description of it. */
+async function unwrap({ objectId, value, unserializableValue }) {
+  if (objectId === undefined) {
+    return unserializableValue === undefined ? value : (0, eval)(unserializableValue);
+  }
+  const functionDeclaration = "function () { 'use strict'; __fumehood.value = this; }";
+  await post("Runtime.callFunctionOn", { objectId, functionDeclaration });
+  await post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
+  const unwrapped = bridge.value;
+  bridge.value = undefined;
+  return unwrapped;
+}
+
+const bridge = {
+  async load(specifier, names, attributes) {
+    const loaded = await import(specifier, attributes && { with: attributes });
+    const missing = names.find((name) => !(name in loaded));
+    if (missing) throw new SyntaxError(`The module '${specifier}' has no export named '${missing}'`);
+    return loaded;
+  },
+  import: (specifier, options) => import(specifier, options),
+};
+
+const IMPORT = /^import\s*(?:([^'"();]*?)\s*from\s*)?(['"][^'"\n]*['"])(?:\s*(?:with|assert)\s*(\{[^}]*\}))?[ \t]*;?/;
+
+/** An `import` statement as a declaration, on as many lines. */
+function importAsDeclaration(statement, clause = "", specifier, attributes) {
+  const bare = clause.replace(/\/\/.*|\/\*[^]*?\*\//g, "");
+  const listed = (/\{([^}]*)\}/.exec(bare)?.[1] ?? "").split(",").filter((item) => item.trim());
+  const pairs = listed.map((item) => item.trim().split(/\s+as\s+/));
+  const byDefault = /^\s*([^\s,{*]+)/.exec(bare)?.[1];
+  if (byDefault) pairs.push(["default", byDefault]);
+  const whole = /\*\s*as\s+([^\s,]+)/.exec(bare)?.[1];
+  const loaded = `await __fumehood.load(${specifier}, ${stringify(pairs.map(([name]) => name))}, ${attributes})`;
+  const pattern = `{ ${pairs.map(([name, local = name]) => `${name}: ${local}`).join(", ")} }`;
+  const declaration = whole ? `let ${whole} = ${loaded}, ${pattern} = ${whole};` : `let ${pattern} = ${loaded};`;
+  return declaration + "\n".repeat(statement.split("\n").length - 1);
+}
+
+/** Rewrites the module syntax that V8 has stopped at, if that is what it is. V8 is the only parser here. */
+function withoutModuleSyntax(code, { lineNumber, columnNumber, exception, stackTrace }) {
+  if (exception?.className !== "SyntaxError" || stackTrace?.callFrames.some(({ url }) => url.startsWith("cell-"))) {
+    return code;
+  }
+  const at = code.split("\n", lineNumber).reduce((offset, line) => offset + line.length + 1, columnNumber);
+  const rest = code.slice(at).replace(IMPORT, importAsDeclaration);
+  return code.slice(0, at) + rest.replace(/^export\s+(?:\{[^}]*\};?|default\s)?/, "");
+}
+
+async function evaluate(source) {
+  const name = `cell-${++count}`;
+  let code = source.replaceAll("\r\n", "\n");
+  if (settings.typescript) code = stripTypes(code);
+  for (;;) {
+    const expression = `${code}\n//# sourceURL=${name}`;
+    const request = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
+    const { result, exceptionDetails } = await post("Runtime.evaluate", request);
+    if (!exceptionDetails) return { value: await unwrap(result) };
+    const rewritten = withoutModuleSyntax(code, exceptionDetails);
+    if (rewritten === code) throw await unwrap(exceptionDetails.exception ?? result);
+    code = rewritten;
+  }
+}
+
+function stripTypes(code) {
+  const { emitWarning } = process;
+  process.emitWarning = () => {}; // It says that the function is experimental.
+  try {
+    return modules.stripTypeScriptTypes(code);
+  } catch (error) {
+    // Enums and namespaces need code generated, which moves lines.
+    if (error.code !== "ERR_UNSUPPORTED_TYPESCRIPT_SYNTAX") throw error;
+    return modules.stripTypeScriptTypes(code, { mode: "transform" });
+  } finally {
+    process.emitWarning = emitWarning;
+  }
+}
+
+function shorten(text) {
+  const kept = Math.floor(settings.max_text / 6) - 32;
+  if (Buffer.byteLength(text) <= settings.max_text) return text;
+  return `${text.slice(0, kept)}\n[... ${text.length - 2 * kept} characters left out ...]\n${text.slice(-kept)}`;
+}
+
+function describe(error) {
+  if (!(error instanceof Error)) {
+    const message = shorten(inspect(error));
+    return { name: "Error", message, traceback: `Uncaught ${message}\n` };
+  }
+  const isOurs = (line) => /^\s+at .*(\[eval\d*\]|node:inspector|node:internal|new Promise)/.test(line);
+  const lines = String(error.stack ?? error).split("\n");
+  const traceback = shorten(`${lines.filter((line) => !isOurs(line)).join("\n")}\n`);
+  return { name: String(error.name), message: shorten(String(error.message)), traceback };
+}
+
+function finish(id, fields) {
+  if (id !== running) return;
+  running = null;
+  send({ type: "done", id, peak_memory: Math.max(resourceUsage().maxRSS * 1024, memoryUsage.rss()), ...fields });
+}
+
+class Exit extends Error {
+  name = "Exit";
+}
+
+async function run({ id, code }) {
+  running = id;
+  try {
+    const { value } = await evaluate(code);
+    finish(id, { value: value === undefined ? null : shorten(inspect(value)) });
+  } catch (error) {
+    finish(id, { error: error instanceof Exit && !error.cause ? null : describe(error) });
+  }
+}
+
+thread.on("message", (message) => {
+  Atomics.store(heard, 0, 1);
+  Atomics.notify(heard, 0);
+  if (message.interrupt) {
+    const warnings = ["Timers and promises that the cell had begun may still run."];
+    if (running) finish(running, { error: { name: "Interrupted", message: "", traceback: "" }, warnings });
+  } else if (settings) {
+    run(message);
+  } else {
+    settings = message;
+    const lacksTypes = settings.typescript && !modules.stripTypeScriptTypes;
+    send({ type: "ready", problem: lacksTypes ? `TypeScript needs Node 22.13 or later, and this is ${process.version}` : null });
+  }
+});
+thread.on("exit", process.exit.bind(process, 1));
+
+// What goes wrong in a callback is reported, and does not cost the variables.
+process.on("uncaughtException", (error) => error instanceof Exit || console.error(describe(error).traceback.trimEnd()));
+process.on("SIGINT", () => {});
+process.exit = (code) => {
+  throw new Exit(`process.exit(${code ?? 0})`, { cause: code });
+};
+process.title = "node";
+process.execArgv = [];
+Object.defineProperty(globalThis, "__fumehood", { value: bridge });
+globalThis.require = modules.createRequire(`${process.cwd()}/cell.js`);
+session.connect();

@@ -1,0 +1,304 @@
+//! The task that owns one interpreter. It runs cells in turn, drains output between them, and holds the
+//! deadline: first interrupt, else the standby, else restart.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::time::Instant;
+
+use super::Language;
+use super::frames::Done;
+use super::gathered::Gathered;
+use super::language::max_text;
+use super::worker::{Happening, Worker};
+use crate::core::Core;
+use crate::runtime::{self, Scoped};
+use crate::transcript::Entry;
+use crate::{Capability, CellError, Chunk, ExitStatus, Limit, Output, Result, State, text};
+
+/// The waits after each interrupt. There are two, because `system()` ignores the one that ends its child.
+const GRACE: [Duration; 2] = [Duration::from_millis(400), Duration::from_millis(600)];
+
+pub(super) struct Request {
+    pub(super) code: String,
+    pub(super) timeout: Option<Duration>,
+    pub(super) chunks: Option<mpsc::Sender<Chunk>>,
+    pub(super) reply: oneshot::Sender<Result<Output>>,
+}
+
+/// Dropping it ends the interpreter.
+pub(super) struct Handle {
+    requests: mpsc::UnboundedSender<Request>,
+    interrupts: Arc<Notify>,
+    stop: watch::Sender<bool>,
+    task: Scoped,
+}
+
+impl Handle {
+    pub(super) fn new(core: Arc<Core>, language: Language) -> Self {
+        let ((requests, queue), (stop, stopped)) = (mpsc::unbounded_channel(), watch::channel(false));
+        let (interrupts, gathered) = (Arc::new(Notify::new()), Gathered::new(core.config.output_limit()));
+        let session = Session {
+            core,
+            language,
+            worker: None,
+            gathered,
+            lost: false,
+            interrupts: interrupts.clone(),
+            stopped,
+        };
+        Self { requests, interrupts, stop, task: Scoped(tokio::spawn(session.serve(queue))) }
+    }
+
+    /// If the task is gone, the caller sees its reply dropped.
+    pub(super) fn submit(&self, request: Request) {
+        self.requests.send(request).ok();
+    }
+
+    pub(super) fn interrupt(&self) {
+        self.interrupts.notify_waiters();
+    }
+
+    /// Ends the interpreter. Cells that run or wait get a result that says so.
+    pub(super) fn stop(self) -> impl Future<Output = ()> {
+        let Self { requests, stop, mut task, .. } = self;
+        stop.send_replace(true);
+        drop(requests);
+        async move { drop((&mut task.0).await) }
+    }
+}
+
+/// Why we stop a cell.
+#[derive(Clone, Copy, PartialEq)]
+enum Stop {
+    Timeout,
+    Interrupt,
+    Reset,
+}
+
+/// How a cell ended.
+enum End {
+    Done(Done),
+    Died(ExitStatus),
+    Violation,
+    Unresponsive,
+}
+
+struct Session {
+    core: Arc<Core>,
+    language: Language,
+    worker: Option<Worker>,
+    gathered: Gathered,
+    /// The variables went between two cells, and nobody has been told yet.
+    lost: bool,
+    interrupts: Arc<Notify>,
+    stopped: watch::Receiver<bool>,
+}
+
+impl Session {
+    async fn serve(mut self, mut queue: mpsc::UnboundedReceiver<Request>) {
+        loop {
+            let happening = async {
+                match &mut self.worker {
+                    Some(worker) => worker.next(&mut self.gathered).await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                happening = happening => self.between_cells(happening).await,
+                request = queue.recv() => {
+                    let Some(mut request) = request else { break };
+                    if !request.reply.is_closed() {
+                        let result = self.run(&mut request).await;
+                        request.reply.send(result).ok();
+                    }
+                }
+            }
+        }
+        self.replace(false).await.ok();
+    }
+
+    /// What a background thread prints or displays goes into the next result.
+    async fn between_cells(&mut self, happening: Result<Option<Happening>>) {
+        let why = match happening {
+            Ok(None | Some(Happening::Done(_))) => return,
+            // Nobody waits for this output, so it may not cost us a core.
+            Ok(Some(Happening::Output(_))) => return tokio::time::sleep(Duration::from_millis(1)).await,
+            Ok(Some(Happening::Exited(exit))) => format!("ended with {}", exit.status),
+            Ok(Some(Happening::Violation)) => "broke its protocol".to_owned(),
+            // The sandbox has ended, as the next cell will find.
+            Err(_) => return self.worker = None,
+        };
+        let is_restored = self.replace(true).await.is_ok_and(|state| state == State::RolledBack);
+        self.lost |= !is_restored;
+        let outcome = if is_restored { "as that cell left them" } else { "lost" };
+        self.gathered
+            .warn(&format!("After the last cell the interpreter {why}. Its variables are {outcome}."));
+    }
+
+    async fn replace(&mut self, roll_back: bool) -> Result<State> {
+        if let Some(worker) = self.worker.take() {
+            self.worker = worker.replace(roll_back, &mut self.gathered).await?;
+        }
+        Ok(if self.worker.is_some() { State::RolledBack } else { State::Lost })
+    }
+
+    async fn run(&mut self, request: &mut Request) -> Result<Output> {
+        let (core, interrupts, started) = (self.core.clone(), self.interrupts.clone(), Instant::now());
+        let interrupted = interrupts.notified();
+        let mut entry = Entry::begin(&core, || format!("{} cell: {}", self.language, request.code)).await;
+        let before = core.backend().pressure().await;
+        let (end, stop) = if *self.stopped.borrow() {
+            (End::Unresponsive, Some(Stop::Reset))
+        } else {
+            let mut worker = match self.worker.take() {
+                Some(worker) => worker,
+                None => Worker::start(&core, self.language, &mut self.gathered).await?,
+            };
+            let watched = self.watch(&mut worker, request, interrupted, &mut entry).await?;
+            self.worker = Some(worker);
+            watched
+        };
+
+        let failed = !matches!(&end, End::Done(done) if done.error.is_none());
+        let limit = match stop {
+            Some(stop) => (stop == Stop::Timeout).then_some(Limit::Timeout),
+            None if failed => core.backend().pressure().await.blame(before),
+            None => None,
+        };
+        let state = match end {
+            End::Done(_) => State::Kept,
+            _ => self.replace(stop != Some(Stop::Reset)).await?,
+        };
+        let mut output = self.report(end, stop, limit, state, request.timeout);
+        core.complete(&mut output, started.elapsed());
+        entry.end(&output).await;
+        Ok(output)
+    }
+
+    /// Runs the cell until it ends, or will not.
+    async fn watch(
+        &mut self,
+        worker: &mut Worker,
+        request: &mut Request,
+        interrupted: impl Future<Output = ()>,
+        entry: &mut Entry,
+    ) -> Result<(End, Option<Stop>)> {
+        worker.begin(&request.code);
+        let (mut interrupted, mut timer) = (pin!(interrupted), Box::pin(runtime::sleep(request.timeout)));
+        let (chunks, mut undelivered, mut stop) = (request.chunks.take(), None, None);
+        let mut grace = GRACE.into_iter().filter(|_| self.core.provider.can(Capability::KeepsState));
+        loop {
+            let room = async { chunks.as_ref()?.reserve().await.ok() };
+            let cause = tokio::select! {
+                biased;
+                () = &mut timer => Stop::Timeout,
+                _ = self.stopped.changed() => return Ok((End::Unresponsive, Some(Stop::Reset))),
+                () = &mut interrupted, if stop.is_none() => Stop::Interrupt,
+                () = request.reply.closed(), if stop.is_none() => Stop::Interrupt,
+                room = room, if undelivered.is_some() => {
+                    room.zip(undelivered.take()).into_iter().for_each(|(room, chunk)| room.send(chunk));
+                    continue;
+                }
+                // A slow listener holds up the cell, but not its end: then it misses what the result still has.
+                happening = worker.next(&mut self.gathered), if undelivered.is_none() || stop.is_some() => {
+                    match happening? {
+                        None => {}
+                        Some(Happening::Output(chunk)) => undelivered = Some(chunk),
+                        Some(Happening::Done(done)) => return Ok((End::Done(done), stop)),
+                        Some(Happening::Exited(exit)) => return Ok((End::Died(exit.status), stop)),
+                        Some(Happening::Violation) => return Ok((End::Violation, stop)),
+                    }
+                    if let Some(chunk) = &undelivered {
+                        entry.output(chunk).await;
+                    }
+                    tokio::task::consume_budget().await;
+                    continue;
+                }
+            };
+            stop.get_or_insert(cause);
+            let Some(wait) = grace.next() else { return Ok((End::Unresponsive, stop)) };
+            worker.interrupt();
+            timer.set(runtime::sleep(Some(wait)));
+        }
+    }
+
+    fn report(
+        &mut self,
+        end: End,
+        stop: Option<Stop>,
+        limit: Option<Limit>,
+        state: State,
+        timeout: Option<Duration>,
+    ) -> Output {
+        let core = &self.core;
+        let ours = match (stop, limit) {
+            (_, Some(limit)) => Some(core.limit_error(limit, timeout)),
+            (Some(Stop::Reset), _) => {
+                Some(CellError::new("InterpreterReset", "the interpreter was reset".into()))
+            }
+            (Some(_), _) => Some(CellError::new("KeyboardInterrupt", "the cell was interrupted".into())),
+            (None, None) => None,
+        };
+        let shorten = |text: &str| text::shorten(text, max_text(core)).into_owned();
+        let (mut value, mut peak_memory) = (None, None);
+        let error = match end {
+            End::Done(done) => {
+                done.warnings.iter().for_each(|warning| self.gathered.warn(warning));
+                (value, peak_memory) = (done.value.as_deref().map(shorten), done.peak_memory);
+                let theirs = done.error.map(|CellError { name, message, traceback }| CellError {
+                    name: shorten(&name),
+                    message: shorten(&message),
+                    traceback: shorten(&traceback),
+                });
+                match (ours.filter(|_| stop.is_some()), theirs) {
+                    (Some(ours), Some(theirs)) => Some(at_the_place_of(ours, &theirs)),
+                    (ours, theirs) => ours.or(theirs),
+                }
+            }
+            End::Died(status) => ours
+                .or(Some(CellError::new("InterpreterDied", format!("the interpreter ended with {status}")))),
+            End::Violation => Some(CellError::new(
+                "InterpreterDied",
+                "the cell wrote to the interpreter's control channel".into(),
+            )),
+            End::Unresponsive => ours,
+        };
+        match state {
+            State::Kept => {}
+            State::RolledBack => {
+                self.gathered.warn("Variables are as they were before this cell. Changes to files remain.")
+            }
+            State::Lost => self
+                .gathered
+                .warn("The interpreter was restarted, and all its variables are lost. Files remain."),
+        }
+
+        let mut output =
+            std::mem::replace(&mut self.gathered, Gathered::new(core.config.output_limit())).finish();
+        if !core.provider.can(Capability::KeepsState) {
+            // Callers of such a provider read only the streams.
+            let message = match (limit, timeout) {
+                (Some(Limit::Timeout), Some(timeout)) => Some(format!(
+                    "Execution timed out after {:?}s. Sandbox has been reset.",
+                    timeout.as_secs_f64()
+                )),
+                _ => error.as_ref().map(|error| error.traceback.clone()),
+            };
+            output.stderr.extend(message.unwrap_or_default().into_bytes());
+        }
+        output.status = ExitStatus::exited(i32::from(error.is_some()));
+        output.state = Some(if std::mem::take(&mut self.lost) { State::Lost } else { state });
+        (output.return_value, output.error, output.limit, output.metadata.peak_memory) =
+            (value, error, limit, peak_memory);
+        output
+    }
+}
+
+/// Our reason for stopping a cell, under the traceback that shows where it was.
+fn at_the_place_of(ours: CellError, theirs: &CellError) -> CellError {
+    let place = theirs.traceback.strip_suffix("KeyboardInterrupt\n").unwrap_or_default();
+    CellError { traceback: format!("{place}{}", ours.traceback), ..ours }
+}

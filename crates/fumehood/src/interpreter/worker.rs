@@ -1,0 +1,228 @@
+//! One runner process, and the standby that may take its place.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use tokio::io::AsyncWrite;
+use tokio::time::timeout;
+
+use super::Language;
+use super::frames::{Decoder, Done, Frame};
+use super::gathered::Gathered;
+use crate::backend::{Event, Exit, Order, Process};
+use crate::core::Core;
+use crate::{Chunk, Error, Result};
+
+/// How long a runner may take to start, and then to die or to take over.
+const START: Duration = Duration::from_secs(120);
+const HAND_OVER: Duration = Duration::from_secs(15);
+
+pub(super) struct Worker {
+    language: Language,
+    process: Process,
+    decoder: Decoder,
+    /// Written as the runner reads it, so that one which has stopped reading holds nothing up.
+    outbox: BytesMut,
+    /// The id of the last cell that finished, and of the one that runs.
+    finished: String,
+    running: Option<String>,
+    /// A standby with the state after `finished`. One from any earlier cell is forgotten at once.
+    standby: Option<i32>,
+    exit: Option<Exit>,
+}
+
+/// What an interpreter does that its session must act on.
+pub(super) enum Happening {
+    Output(Chunk),
+    Done(Done),
+    Exited(Exit),
+    /// It sent what a runner never would.
+    Violation,
+}
+
+enum Raw {
+    Frame(Option<Frame>),
+    Event(Event),
+}
+
+impl Worker {
+    pub(super) async fn start(core: &Core, language: Language, gathered: &mut Gathered) -> Result<Self> {
+        let step = format!("start the {language} interpreter");
+        let (spec, greeting) = language.runner(core)?;
+        let program = spec.program.to_string_lossy().into_owned();
+        let before = core.backend().pressure().await;
+        let no_room = || {
+            Error::config(
+                &step,
+                "the sandbox has all the processes that it may",
+                "end some, or raise max_processes",
+            )
+        };
+        let process = core.backend().spawn(spec).await?.ok_or_else(no_room)?;
+        let (decoder, outbox, finished) = (Decoder::default(), greeting[..].into(), String::new());
+        let mut worker =
+            Self { language, process, decoder, outbox, finished, running: None, standby: None, exit: None };
+
+        let mut said = Gathered::new(2000);
+        let ready = async {
+            loop {
+                match worker.next_raw().await? {
+                    Raw::Frame(Some(Frame::Ready { problem })) => return Ok(Ok(problem)),
+                    Raw::Event(Event::Exited(exit)) => return Ok(Err(exit.status)),
+                    Raw::Event(Event::Output(chunk)) => {
+                        [&mut said, gathered].into_iter().for_each(|it| it.captures.push(&chunk))
+                    }
+                    _ => {}
+                }
+            }
+        };
+        match timeout(START, ready)
+            .await
+            .map_err(|_| Error::provider(&step, "it did not answer"))
+            .flatten()?
+        {
+            Ok(None) => Ok(worker),
+            Ok(Some(problem)) => {
+                Err(Error::config(step, crate::text::shorten(&problem, 2000), "change that setting"))
+            }
+            Err(status) if status.exit_code() == 127 => Err(Error::unsupported(
+                step,
+                format_args!("{program} is not on the guest's PATH"),
+                "install it on the host",
+            )),
+            Err(status) => match core.backend().pressure().await.blame(before) {
+                Some(limit) => {
+                    Err(Error::config(step, core.limit_error(limit, None).message, "raise that limit"))
+                }
+                None => Err(Error::provider(
+                    step,
+                    format_args!("it ended with {status}: {}", said.finish().stderr_text().trim()),
+                )),
+            },
+        }
+    }
+
+    pub(super) fn begin(&mut self, code: &str) {
+        // Random, so that no cell answers for another by accident.
+        let id = format!("{:016x}", fastrand::u64(..));
+        self.process.control.order(Order::Mark);
+        self.outbox.extend_from_slice(&self.language.cell(&id, code));
+        self.running = Some(id);
+    }
+
+    /// Interrupts the cell, and ends the processes that it started.
+    pub(super) fn interrupt(&mut self) {
+        match self.language.interruption() {
+            Some(message) => self.outbox.extend_from_slice(&message),
+            None => self.process.control.order(Order::Interrupt),
+        }
+        self.prune();
+    }
+
+    pub(super) fn prune(&self) {
+        self.process.control.order(Order::Prune(self.standby));
+    }
+
+    /// Nothing is lost if this is cancelled.
+    async fn next_raw(&mut self) -> Result<Raw> {
+        poll_fn(|context| {
+            while let Some(channel) = self.process.channel.as_mut().filter(|_| !self.outbox.is_empty()) {
+                match Pin::new(channel).poll_write(context, &self.outbox) {
+                    Poll::Ready(Ok(written @ 1..)) => self.outbox.advance(written),
+                    // Its exit, or else the deadline, follows.
+                    Poll::Ready(_) => self.outbox.clear(),
+                    Poll::Pending => break,
+                }
+            }
+            if let Some(frame) = self.decoder.pop() {
+                return Poll::Ready(Ok(Raw::Frame(frame.ok())));
+            }
+            let event = ready!(self.process.events.poll_next(context))?;
+            match &event {
+                Event::Channel(bytes) => self.decoder.push(bytes),
+                Event::Exited(exit) => self.exit = Some(*exit),
+                _ => {}
+            }
+            Poll::Ready(Ok(Raw::Event(event)))
+        })
+        .await
+    }
+
+    /// Takes one step, which may need no action. Nothing is lost if this is cancelled.
+    pub(super) async fn next(&mut self, gathered: &mut Gathered) -> Result<Option<Happening>> {
+        Ok(match self.next_raw().await? {
+            Raw::Event(Event::Output(chunk)) => {
+                gathered.captures.push(&chunk);
+                Some(Happening::Output(chunk))
+            }
+            Raw::Event(Event::Exited(exit)) => Some(Happening::Exited(exit)),
+            Raw::Event(_) => None,
+            Raw::Frame(Some(Frame::Display { data })) => {
+                gathered.display(data);
+                None
+            }
+            Raw::Frame(Some(Frame::Standby { after, pid })) if after == self.finished => {
+                self.standby = pid;
+                None
+            }
+            Raw::Frame(Some(Frame::Done(done))) if self.running.as_ref() == Some(&done.id) => {
+                (self.finished, self.running, self.standby) = (done.id.clone(), None, None);
+                Some(Happening::Done(done))
+            }
+            Raw::Frame(_) => Some(Happening::Violation),
+        })
+    }
+
+    /// Ends the runner and all that it started. If `roll_back` and a standby then takes over, it is returned.
+    pub(super) async fn replace(mut self, roll_back: bool, gathered: &mut Gathered) -> Result<Option<Self>> {
+        let heir = self.standby.take().filter(|_| roll_back);
+        let took_over = timeout(HAND_OVER, self.hand_over(heir, gathered)).await.unwrap_or(Ok(false))?;
+        Ok(took_over.then_some(self))
+    }
+
+    async fn hand_over(&mut self, heir: Option<i32>, gathered: &mut Gathered) -> Result<bool> {
+        self.outbox.clear();
+        self.running = None;
+        self.process.control.order(Order::Clear(heir));
+        let mut cleared = false;
+        while !cleared || self.exit.is_none() {
+            match self.next_raw().await? {
+                Raw::Event(Event::Output(chunk)) => gathered.captures.push(&chunk),
+                Raw::Event(Event::Cleared(names)) => {
+                    cleared = true;
+                    if !names.is_empty() {
+                        gathered.warn(&format!(
+                            "The interpreter's child processes were ended: {}.",
+                            names.join(", ")
+                        ));
+                    }
+                }
+                _ => {}
+            }
+        }
+        let Some(heir) = heir else { return Ok(false) };
+        self.exit = None;
+        self.decoder.forget_line();
+        self.process.control.order(Order::Promote(heir));
+        while self.exit.is_none() {
+            match self.next_raw().await? {
+                Raw::Event(Event::Output(chunk)) => gathered.captures.push(&chunk),
+                Raw::Frame(Some(Frame::Resumed { warnings })) => {
+                    warnings.iter().for_each(|warning| gathered.warn(warning));
+                    return Ok(true);
+                }
+                _ => {}
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.process.control.order(Order::Kill);
+    }
+}

@@ -1,0 +1,59 @@
+//! Run code that nobody has reviewed, in a sandbox that the Linux kernel enforces. There is no daemon,
+//! and root is not needed.
+//!
+//! ```
+//! use fumehood::{Sandbox, SandboxConfig};
+//!
+//! # fn main() -> fumehood::Result<()> { futures_lite::future::block_on(async {
+//! let config = SandboxConfig::builder().memory("512M".parse()?).build()?;
+//! let sandbox = Sandbox::with_config(config).await?;
+//!
+//! let output = sandbox.command("echo").arg("hello").output().await?;
+//! assert_eq!(output.stdout, b"hello\n");
+//!
+//! sandbox.execute("x = 6").await?;
+//! assert_eq!(sandbox.execute("x * 7").await?.return_value.as_deref(), Some("42"));
+//! # Ok(()) }) }
+//! ```
+//!
+//! Start at [`Sandbox`]. Its futures work under any executor. What the guest's code did is an
+//! [`Output`]; an [`Error`] means that fumehood could not do its job.
+//!
+//! The `native` provider shares the host's kernel, so a kernel bug can break its promises.
+
+mod backend;
+mod callbacks;
+mod capture;
+mod command;
+mod config;
+mod core;
+mod discover;
+mod enforced;
+mod error;
+mod files;
+mod interpreter;
+mod output;
+mod providers;
+mod runtime;
+mod sandbox;
+mod state;
+mod text;
+mod transcript;
+mod units;
+mod words;
+
+pub use fumehood_proxy::{DenyAll, NetworkPolicy};
+
+pub use self::command::{Child, ChildHandle, ChildStdin, Command, Stdio};
+pub use self::config::{ForwardEnv, SandboxConfig, SandboxConfigBuilder, SandboxConfigData};
+pub use self::enforced::{Enforced, Shortfall};
+pub use self::error::{Error, ErrorKind, Result};
+pub use self::files::{FileInfo, FileKind, Transfer};
+pub use self::interpreter::{Cell, Language};
+pub use self::output::{
+    CellError, Chunk, Denial, ExitStatus, Limit, Metadata, Output, RichResult, State, Stream, Truncated,
+};
+pub use self::providers::{Capability, Provider};
+pub use self::sandbox::Sandbox;
+pub use self::text::escape_controls;
+pub use self::units::{ByteSize, TimeLimit};

@@ -1,0 +1,70 @@
+//! The guest's environment: ours, then what is forwarded, then what was set.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::super::{explicit, forwarded};
+use super::survey::{OWN, Survey};
+use crate::backend::Environment;
+use crate::{ForwardEnv, SandboxConfigData};
+
+const SYSTEM_PATH: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+
+/// These describe the caller's view of the machine, so they are forwarded only by name.
+const PLACES: [&str; 9] =
+    ["PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "PWD", "OLDPWD", "VIRTUAL_ENV", "XDG_RUNTIME_DIR"];
+
+/// Numeric libraries start a thread for each core of the machine unless these say otherwise.
+const THREAD_COUNTS: [&str; 5] = [
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+];
+
+pub(super) fn build(config: &SandboxConfigData, survey: &Survey) -> Environment {
+    let mut env = Environment::new();
+    let mut set = |name: &str, value: OsString| env.insert(name.into(), value);
+    set("PATH", path(survey));
+    set("HOME", survey.home().into());
+    for (name, value) in [("USER", "user"), ("LOGNAME", "user"), ("SHELL", "/bin/bash"), ("LANG", "C.UTF-8")]
+    {
+        set(name, value.into());
+    }
+    if let Some(environment) = survey.python.as_ref().ok().and_then(|python| python.environment.clone()) {
+        set("VIRTUAL_ENV", environment.into());
+    }
+    // One pool of threads should leave most of the process limit for everything else.
+    let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count().into());
+    let share = config.cpus.map_or(cores, |cpus| cpus.ceil() as u64);
+    let threads = share.min(survey.limits.processes / 8).clamp(1, cores);
+    if threads < cores || config.cpus.is_some() {
+        THREAD_COUNTS.iter().for_each(|name| drop(set(name, threads.to_string().into())));
+    }
+
+    let is_default = |name: &str| ["LANG", "LANGUAGE", "TERM"].contains(&name) || name.starts_with("LC_");
+    let mut forwarded = forwarded(config, is_default);
+    if config.forward_env == Some(ForwardEnv::All(true)) {
+        forwarded.retain(|name, _| !PLACES.iter().any(|place| name == place));
+    }
+    env.extend(forwarded.into_iter().chain(explicit(config)));
+    env
+}
+
+fn path(survey: &Survey) -> OsString {
+    let python = survey.python.as_ref().ok();
+    let python_folder = python.and_then(|python| python.executable.parent());
+    // An environment's own `python` must win. Otherwise ours, which leads to the chosen one, must.
+    let (first, later) = match python.and_then(|python| python.environment.as_ref()) {
+        Some(_) => (python_folder, None),
+        None => (None, python_folder),
+    };
+    let (own, user) = (Path::new(OWN).join("bin"), survey.home().join(".local/bin"));
+    let node = survey.node.as_ref().map(|(folder, _)| folder.as_path());
+    let system = SYSTEM_PATH.map(Path::new);
+    let added = first.into_iter().chain([own.as_path(), &user]).chain(later).chain(node);
+    let folders = added.filter(|folder| !system.contains(folder)).chain(system);
+    folders.map(|folder| PathBuf::from(folder).into_os_string()).collect::<Vec<_>>().join(":".as_ref())
+}

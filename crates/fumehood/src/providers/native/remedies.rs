@@ -1,0 +1,79 @@
+//! Says why a sandbox could not start on this host, and what to do about it.
+
+use fumehood_jail::{Failure, Stage};
+
+use crate::Error;
+
+pub(super) const CGROUP: &str =
+    "run fumehood in a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes COMMAND` does";
+
+pub(in super::super) fn explain(Failure { stage, step, cause, .. }: Failure) -> Error {
+    let setting = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+    match stage {
+        Stage::Namespaces => {
+            let (why, hint) = why_no_namespaces(setting);
+            Error::unsupported(step, format_args!("{cause}; {why}"), hint)
+        }
+        Stage::Proc => Error::unsupported(
+            step,
+            format_args!("{cause}; the kernel gives no new /proc where parts of the host's are masked"),
+            "start the container with `--security-opt systempaths=unconfined` (Docker) or `unmask=ALL` (Podman)",
+        ),
+        Stage::Idmap => Error::unsupported(
+            step,
+            format_args!(
+                "{cause}; root's guests need an idmapped mount, which this file system does not give"
+            ),
+            "run as an ordinary user, or use a folder on ext4, XFS, Btrfs or tmpfs",
+        ),
+        Stage::Limit => Error::unsupported(step, cause, format_args!("change the limit, or {CGROUP}")),
+        _ => Error::provider(step, cause)
+            .with_hint("`--dry-run` shows the plan, and `fumehood doctor` checks this host"),
+    }
+}
+
+/// `read` gives the text of a file in `/proc`.
+fn why_no_namespaces(read: impl Fn(&str) -> String) -> (&'static str, &'static str) {
+    let is = |sysctl: &str, value| read(&format!("/proc/sys/{sysctl}")).trim() == value;
+    if is("kernel/apparmor_restrict_unprivileged_userns", "1") {
+        (
+            "AppArmor restricts user namespaces on this host",
+            "give this program an AppArmor profile with the `userns,` rule: docs/hosts.md has one",
+        )
+    } else if is("kernel/unprivileged_userns_clone", "0") {
+        ("user namespaces are off for ordinary users", "run `sudo sysctl kernel.unprivileged_userns_clone=1`")
+    } else if is("user/max_user_namespaces", "0") {
+        ("user namespaces are turned off", "run `sudo sysctl user.max_user_namespaces=16384`")
+    } else if read("/proc/self/status").lines().any(|line| line.split_whitespace().eq(["Seccomp:", "2"])) {
+        (
+            "a seccomp filter, such as a container's, is in force",
+            "start the container with `--security-opt seccomp=unconfined`: docs/hosts.md has the details",
+        )
+    } else {
+        (
+            "this host refuses a new user namespace",
+            "check the limits in /proc/sys/user, and that this is not a chroot or another sandbox",
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::why_no_namespaces;
+
+    #[test]
+    fn each_cause_of_refused_namespaces_is_told_apart() {
+        let hosts = [
+            ("apparmor_restrict_unprivileged_userns", "1\n", "AppArmor"),
+            ("unprivileged_userns_clone", "0\n", "ordinary users"),
+            ("max_user_namespaces", "0\n", "turned off"),
+            ("status", "Name:\tx\nSeccomp:\t2\n", "seccomp"),
+            ("status", "Seccomp:\t0\n", "refuses"),
+        ];
+        for (file, text, expected) in hosts {
+            let (why, _) =
+                why_no_namespaces(|path| if path.ends_with(file) { text.into() } else { String::new() });
+            assert!(why.contains(expected), "{file}: {why}");
+        }
+    }
+}

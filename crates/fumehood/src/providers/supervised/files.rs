@@ -1,0 +1,106 @@
+//! File calls, which init makes for us.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+use async_trait::async_trait;
+use fumehood_jail::protocol::{FileCall, FileReply, Request, Stat};
+use rustix::fs::FileType;
+use tokio::fs::File;
+
+use super::Supervised;
+use crate::backend::{Files, Reader, Writer};
+use crate::{FileInfo, FileKind};
+
+impl Supervised {
+    async fn call(&self, path: &Path, call: FileCall) -> io::Result<(FileReply, Option<OwnedFd>)> {
+        let request = Request::File(path.to_owned(), call);
+        let asked = self.ask::<Result<FileReply, i32>>("make a file call", &request).await;
+        let (reply, mut fds, _) = asked.map_err(io::Error::other)?;
+        Ok((reply.map_err(io::Error::from_raw_os_error)?, fds.pop()))
+    }
+
+    async fn open_with(&self, path: &Path, call: FileCall) -> io::Result<std::fs::File> {
+        let (_, file) = self.call(path, call).await?;
+        file.map(Into::into).ok_or_else(crate::files::not_regular)
+    }
+}
+
+#[async_trait]
+impl Files for Supervised {
+    async fn open(&self, path: &Path) -> io::Result<(Reader, u64)> {
+        let file = self.open_with(path, FileCall::Open).await?;
+        let length = file.metadata()?.len();
+        Ok((Box::new(File::from_std(file)), length))
+    }
+
+    async fn create(&self, path: &Path, mode: Option<u32>) -> io::Result<Writer> {
+        Ok(Box::new(File::from_std(self.open_with(path, FileCall::Create { mode }).await?)))
+    }
+
+    async fn stat(&self, path: &Path, follow: bool) -> io::Result<FileInfo> {
+        match self.call(path, FileCall::Stat { follow }).await?.0 {
+            FileReply::Stat(stat) => Ok(describe(path.file_name().unwrap_or_default().to_owned(), stat)),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    async fn list(&self, path: &Path, most: usize) -> io::Result<Vec<FileInfo>> {
+        let (mut listed, mut position) = (Vec::new(), Some(0));
+        while let Some(from) = position {
+            let FileReply::Page { entries, next } = self.call(path, FileCall::List { from }).await?.0 else {
+                return Err(io::ErrorKind::InvalidData.into());
+            };
+            listed.extend(entries.into_iter().map(|(name, stat)| describe(name, stat)));
+            if listed.len() > most {
+                return Err(crate::files::too_many_entries());
+            }
+            position = next;
+        }
+        Ok(listed)
+    }
+
+    async fn make_dir(&self, path: &Path) -> io::Result<()> {
+        self.call(path, FileCall::MakeDir).await.map(drop)
+    }
+
+    async fn symlink(&self, path: &Path, target: &Path) -> io::Result<()> {
+        self.call(path, FileCall::Symlink(target.to_owned())).await.map(drop)
+    }
+
+    async fn unlink(&self, path: &Path) -> io::Result<()> {
+        self.call(path, FileCall::Unlink).await.map(drop)
+    }
+
+    async fn remove_dir(&self, path: &Path) -> io::Result<()> {
+        self.call(path, FileCall::RemoveDir).await.map(drop)
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.call(from, FileCall::Rename(to.to_owned())).await.map(drop)
+    }
+}
+
+fn describe(name: OsString, stat: Stat) -> FileInfo {
+    let kind = match FileType::from_raw_mode(stat.mode) {
+        FileType::RegularFile => FileKind::File,
+        FileType::Directory => FileKind::Dir,
+        FileType::Symlink => FileKind::Symlink,
+        _ => FileKind::Other,
+    };
+    let (seconds, nanoseconds) = stat.modified;
+    let since_epoch =
+        u64::try_from(seconds).map(|seconds| Duration::new(seconds, nanoseconds.min(999_999_999)));
+    let modified = UNIX_EPOCH.checked_add(since_epoch.unwrap_or_default()).unwrap_or(UNIX_EPOCH);
+    FileInfo {
+        name,
+        kind,
+        size: stat.size,
+        mode: stat.mode & 0o7777,
+        modified,
+        target: stat.target.map(PathBuf::from),
+    }
+}

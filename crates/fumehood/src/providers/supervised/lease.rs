@@ -1,0 +1,95 @@
+//! The folders that a sandbox has on this machine, on record so that they go even if its owner is killed.
+
+use std::collections::BTreeSet;
+use std::fs::DirBuilder;
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
+
+use fumehood_jail::ledger::{self, Item, Record};
+
+use crate::runtime::lock;
+use crate::{Error, Result, SandboxConfigData, discover, state, words};
+
+/// The folders of records that this process has swept.
+static SWEPT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+
+pub(in super::super) struct Lease {
+    record: Record,
+    generated: OnceLock<PathBuf>,
+    /// Held while settling, so that a second caller waits for the first.
+    settling: Mutex<()>,
+}
+
+impl Lease {
+    pub(in super::super) fn new(id: &str) -> Result<Self> {
+        let live = state::folder("live")?;
+        if lock(&SWEPT).insert(live.clone()) {
+            ledger::sweep(&live);
+        }
+        let record = Record::create(live.join(id)).map_err(|error| state::unusable(&live, error))?;
+        Ok(Self { record, generated: OnceLock::new(), settling: Mutex::new(()) })
+    }
+
+    pub(super) fn record(&self) -> &Path {
+        self.record.path()
+    }
+
+    fn note(&self, item: Item, path: &Path) -> Result<()> {
+        ledger::note(self.record(), item, path).map_err(|error| state::unusable(self.record(), error))
+    }
+
+    /// The named workspace, or a new one.
+    pub(in super::super) fn workspace(&self, config: &SandboxConfigData) -> Result<PathBuf> {
+        if let Some(named) = config.workspace() {
+            return Ok(discover::folder("workspace", named)?.real);
+        }
+        let parent = match config.workspace_parent() {
+            Some(parent) => discover::folder("workspace_parent", parent)?.real,
+            None => state::folder("workspaces")?,
+        };
+        let path = loop {
+            let path = parent.join(words::four_words());
+            match DirBuilder::new().mode(0o700).create(&path) {
+                Ok(()) => break path,
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                Err(error) => {
+                    let step = format!("make a workspace in {}", parent.display());
+                    return Err(Error::config(
+                        step,
+                        error,
+                        "set workspace_parent to a folder that you can write",
+                    ));
+                }
+            }
+        };
+        // Only now, since a folder that was there already is not ours to remove.
+        self.note(Item::Folder, &path).inspect_err(|_| drop(std::fs::remove_dir(&path)))?;
+        Ok(self.generated.get_or_init(|| path).clone())
+    }
+
+    /// A path for temporary files, which is not made yet.
+    pub(in super::super) fn temp(&self) -> Result<PathBuf> {
+        let path = state::folder("temp")?.join(self.record().file_name().unwrap_or_default());
+        self.note(Item::Folder, &path).map(|()| path)
+    }
+
+    pub(super) fn keep_workspace(&self) -> Result<()> {
+        self.generated.get().map_or(Ok(()), |path| self.note(Item::Keep, path))
+    }
+
+    pub(super) fn settle(&self) -> Result<()> {
+        let _alone = lock(&self.settling);
+        ledger::settle(self.record()).map_err(|error| {
+            Error::provider("remove the sandbox's folders", error).with_hint("the next start tries again")
+        })
+    }
+}
+
+impl Drop for Lease {
+    /// For a start that failed or was cancelled. What this cannot remove stays on record for a sweep.
+    fn drop(&mut self) {
+        self.settle().ok();
+    }
+}

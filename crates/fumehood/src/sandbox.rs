@@ -1,0 +1,226 @@
+//! The public face of a sandbox.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::path::Path;
+use std::sync::Arc;
+
+use executor_core::Executor;
+
+use crate::callbacks::Callbacks;
+use crate::core::Core;
+use crate::interpreter::Interpreters;
+use crate::{
+    Cell, Command, DenyAll, Enforced, Error, FileInfo, NetworkPolicy, Output, Result, SandboxConfig,
+    SandboxConfigData, Transfer, files, runtime,
+};
+
+/// The kernel refuses a single argument of 128 KiB.
+const LONGEST_ARGUMENT: usize = 100 << 10;
+
+/// A place to run untrusted commands and code.
+///
+/// Dropping it ends every process in it and removes a generated workspace, unless
+/// [`keep_working_dir`](Self::keep_working_dir) was called. That needs no runtime, and also happens if
+/// this process is killed. Dropping one of its futures ends the work that the future began.
+///
+/// A relative path in any call is taken from the workspace.
+pub struct Sandbox<N: NetworkPolicy = DenyAll> {
+    pub(crate) core: Arc<Core>,
+    interpreters: Interpreters,
+    network: PhantomData<N>,
+}
+
+impl Sandbox<DenyAll> {
+    /// Starts a sandbox with the default policy and a generated workspace.
+    pub async fn new() -> Result<Self> {
+        Self::with_config(SandboxConfig::default()).await
+    }
+
+    /// Like [`new`](Self::new), with the caller's callbacks run on `executor`.
+    pub async fn with_executor<E: Executor + Clone + 'static>(executor: E) -> Result<Self> {
+        Self::with_config_and_executor(SandboxConfig::default(), executor).await
+    }
+}
+
+impl<N: NetworkPolicy> Sandbox<N> {
+    /// Starts a sandbox. The caller's callbacks run on threads of the library's own.
+    pub async fn with_config(config: SandboxConfig<N>) -> Result<Self> {
+        Self::start(config, Callbacks::default()).await
+    }
+
+    /// Starts a sandbox, with the caller's callbacks run on `executor`.
+    pub async fn with_config_and_executor<E: Executor + Clone + 'static>(
+        config: SandboxConfig<N>,
+        executor: E,
+    ) -> Result<Self> {
+        Self::start(config, Callbacks::on(executor)).await
+    }
+
+    async fn start(config: SandboxConfig<N>, callbacks: Callbacks) -> Result<Self> {
+        let core = Arc::new(runtime::enter(Core::start(config.data, config.hooks, callbacks)).await?);
+        Ok(Self { interpreters: Interpreters::new(core.clone()), core, network: PhantomData })
+    }
+
+    /// Its unique id.
+    pub fn id(&self) -> &str {
+        &self.core.id
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> &SandboxConfigData {
+        &self.core.config
+    }
+
+    /// What is in force, and how.
+    pub fn enforced(&self) -> &Enforced {
+        &self.core.facts.enforced
+    }
+
+    /// What to know about how the policy was applied. The first result carries these too.
+    pub fn warnings(&self) -> &[String] {
+        &self.core.facts.warnings
+    }
+
+    /// The workspace on the host. With `max_disk` the guest's files are in memory, and come here only at
+    /// the end, if the workspace is kept.
+    pub fn working_dir(&self) -> &Path {
+        &self.core.facts.host_workspace
+    }
+
+    /// The workspace as the guest sees it.
+    pub fn guest_working_dir(&self) -> &Path {
+        &self.core.facts.workspace
+    }
+
+    /// Leaves a generated workspace in place when the sandbox ends. A named one always stays.
+    pub fn keep_working_dir(&mut self) -> &mut Self {
+        if let Err(error) = self.core.keep_workspace() {
+            tracing::error!("{error}");
+        }
+        self
+    }
+
+    /// Ends the sandbox now, as dropping it would, and says whether everything was cleaned up.
+    pub async fn destroy(&self) -> Result<()> {
+        let core = self.core.clone();
+        let ended = runtime::handle()?.spawn_blocking(move || core.destroy()).await;
+        ended.map_err(|error| Error::provider("end the sandbox", error))?
+    }
+
+    /// Prepares to run a program, which is looked up on the guest's `PATH`.
+    pub fn command(&self, program: impl Into<String>) -> Command<'_> {
+        Command::new(&self.core, program.into().into())
+    }
+
+    /// Prepares to run a Bash script of any length.
+    pub fn shell(&self, script: impl Into<String>) -> Command<'_> {
+        let (script, bash) = (script.into(), self.command("bash"));
+        if script.len() <= LONGEST_ARGUMENT {
+            bash.arg("-c").arg(script)
+        } else {
+            bash.script("script.sh", script)
+        }
+    }
+
+    /// Prepares to run the configured Python, or else the one on the caller's `PATH`. Its output is
+    /// unbuffered, so that it streams and is not lost at a timeout.
+    pub fn python(&self) -> Result<Command<'_>> {
+        Ok(Command::new(&self.core, self.core.facts.python.clone()?.into()).arg("-u"))
+    }
+
+    /// Prepares to run Python on a temporary file of this name. It can import modules from the workspace.
+    pub fn python_script(&self, name: impl AsRef<Path>, source: impl Into<Vec<u8>>) -> Result<Command<'_>> {
+        let mut path = self.guest_working_dir().as_os_str().to_owned();
+        if let Some(rest) = self.core.facts.env.get(std::ffi::OsStr::new("PYTHONPATH")) {
+            path.extend([":".as_ref(), rest.as_os_str()]);
+        }
+        Ok(self.python()?.env("PYTHONPATH", path).script(name, source))
+    }
+
+    /// Runs a script in a new Python process.
+    pub async fn run_python(&self, script: &str) -> Result<Output> {
+        self.python_script("script.py", script)?.output().await
+    }
+
+    /// Runs a Python cell in an interpreter whose variables persist.
+    pub async fn execute(&self, code: &str) -> Result<Output> {
+        self.cell(code).run().await
+    }
+
+    /// Prepares a cell, to choose its language, interpreter or time limit, or to stream its output.
+    pub fn cell(&self, code: impl Into<String>) -> Cell<'_> {
+        Cell::new(&self.interpreters, code.into())
+    }
+
+    /// Interrupts every cell that is running, as a timeout would.
+    pub fn interrupt(&self) {
+        self.interpreters.interrupt();
+    }
+
+    /// Ends every interpreter and what it started, so that the next cell starts afresh. Files stay.
+    pub async fn reset(&self) -> Result<()> {
+        runtime::enter(self.interpreters.reset()).await
+    }
+
+    /// Reads a file of up to 256 MiB. [`download`](Self::download) takes larger ones.
+    pub async fn read_file(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        runtime::enter(files::read(&self.core, path.as_ref())).await
+    }
+
+    /// Writes a file, and makes the folders above it.
+    pub async fn write_file(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()> {
+        runtime::enter(files::write(&self.core, path.as_ref(), contents.as_ref())).await
+    }
+
+    /// Makes a folder and those above it, unless they exist.
+    pub async fn create_dir(&self, path: impl AsRef<Path>) -> Result<()> {
+        runtime::enter(files::create_dir(&self.core, path.as_ref())).await
+    }
+
+    /// Lists a folder, by name. Links in it are not followed.
+    pub async fn list_dir(&self, path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
+        runtime::enter(files::list(&self.core, path.as_ref())).await
+    }
+
+    /// Describes a file, a folder, or a link itself.
+    pub async fn stat(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
+        runtime::enter(files::stat(&self.core, path.as_ref())).await
+    }
+
+    /// Removes a file, a link, or a folder with all that is in it.
+    pub async fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
+        runtime::enter(files::remove(&self.core, path.as_ref())).await
+    }
+
+    /// Moves a file or folder.
+    pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        runtime::enter(files::rename(&self.core, from.as_ref(), to.as_ref())).await
+    }
+
+    /// Copies a file or folder of the host to `path` in the sandbox. Links in a folder are copied as links.
+    pub async fn upload(&self, host_path: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<Transfer> {
+        runtime::enter(files::upload(&self.core, host_path.as_ref(), path.as_ref())).await
+    }
+
+    /// Copies a file or folder of up to 16 GiB from the sandbox to `host_path`. It never writes through a
+    /// link, and skips links that would lead out of the copy.
+    pub async fn download(&self, path: impl AsRef<Path>, host_path: impl AsRef<Path>) -> Result<Transfer> {
+        runtime::enter(files::download(&self.core, path.as_ref(), host_path.as_ref())).await
+    }
+}
+
+impl<N: NetworkPolicy> Drop for Sandbox<N> {
+    fn drop(&mut self) {
+        if let Err(error) = self.core.destroy() {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+impl<N: NetworkPolicy> fmt::Debug for Sandbox<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Sandbox");
+        fields.field("id", &self.id()).field("provider", &self.core.provider.name()).finish_non_exhaustive()
+    }
+}
