@@ -49,6 +49,8 @@ pub enum Node {
     },
     /// A generated, read-only file.
     File(String),
+    /// A generated, executable script.
+    Script(Vec<u8>),
     /// A symbolic link with this target.
     Link(#[serde(with = "raw_path")] PathBuf),
     /// The sandbox's own `/proc`.
@@ -118,7 +120,7 @@ impl fmt::Display for Entry {
             }
             Node::Link(target) => ("link", Some(target)),
             Node::Scratch { .. } => ("scratch", None),
-            Node::File(_) => ("generate", None),
+            Node::File(_) | Node::Script(_) => ("generate", None),
             Node::Proc => ("proc", None),
             Node::Terminals => ("devpts", None),
             Node::Pin => ("pin", None),

@@ -126,8 +126,9 @@ pub(crate) fn run_and_exit(body: impl FnOnce() -> i32) -> ! {
 /// Gives every signal its default action and unblocks it. Ignored and blocked signals survive `exec`.
 pub(crate) fn reset_signals() {
     for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default action runs none of our code. The calls for SIGKILL and SIGSTOP just fail.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        // The raw call, since the C library refuses the two that its own `posix_spawn` leaves ignored.
+        // SAFETY: all zeroes is the kernel's default action. The calls for SIGKILL and SIGSTOP just fail.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, [0u64; 4].as_ptr(), null::<u64>(), 8) };
     }
     unblock_signals();
 }

@@ -1,7 +1,6 @@
 //! The public face of a sandbox.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -28,7 +27,7 @@ const LONGEST_ARGUMENT: usize = 100 << 10;
 pub struct Sandbox<N: NetworkPolicy = DenyAll> {
     pub(crate) core: Arc<Core>,
     interpreters: Interpreters,
-    network: PhantomData<N>,
+    _network: N,
 }
 
 impl Sandbox<DenyAll> {
@@ -59,7 +58,7 @@ impl<N: NetworkPolicy> Sandbox<N> {
 
     async fn start(config: SandboxConfig<N>, callbacks: Callbacks) -> Result<Self> {
         let core = Arc::new(runtime::enter(Core::start(config.data, config.hooks, callbacks)).await?);
-        Ok(Self { interpreters: Interpreters::new(core.clone()), core, network: PhantomData })
+        Ok(Self { interpreters: Interpreters::new(core.clone()), core, _network: config.network })
     }
 
     /// Its unique id.

@@ -99,7 +99,8 @@ impl Root {
         let restrict =
             |tree: OwnedFd, flags| sys::set_mount_attributes(tree.as_fd(), flags, None, true).map(|()| tree);
         let tree = match &entry.node {
-            Node::File(text) => return self.create_file(path)?.write_all(text.as_bytes()),
+            Node::File(text) => return self.create_file(path, 0o644)?.write_all(text.as_bytes()),
+            Node::Script(text) => return self.create_file(path, 0o755)?.write_all(text),
             Node::Link(target) => {
                 return Ok(self.create(path, |folder, name| fs::symlinkat(target, folder, name))?);
             }
@@ -142,7 +143,7 @@ impl Root {
     fn mount_point(&self, path: &Path, folder: bool) -> rustix::io::Result<OwnedFd> {
         match locate(&self.mount, path) {
             Err(Errno::NOENT) if folder => self.create_folder(path).and_then(|()| locate(&self.mount, path)),
-            Err(Errno::NOENT) => self.create_file(path).map(OwnedFd::from),
+            Err(Errno::NOENT) => self.create_file(path, 0o644).map(OwnedFd::from),
             found => found,
         }
     }
@@ -151,9 +152,9 @@ impl Root {
         self.create(path, |parent, name| fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)))
     }
 
-    fn create_file(&self, path: &Path) -> rustix::io::Result<File> {
+    fn create_file(&self, path: &Path, mode: u32) -> rustix::io::Result<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        self.create(path, |folder, name| fs::openat(folder, name, flags, Mode::from_raw_mode(0o644)))
+        self.create(path, |folder, name| fs::openat(folder, name, flags, Mode::from_raw_mode(mode)))
             .map(File::from)
     }
 

@@ -4,6 +4,7 @@
 import { Session } from "node:inspector";
 import modules from "node:module";
 import { inspect } from "node:util";
+import { Script } from "node:vm";
 import { Worker } from "node:worker_threads";
 
 /** The second thread. It is started from its source text, so it can use nothing from out here. */
@@ -43,15 +44,15 @@ let count = 0;
 /** The id of the cell that runs. */
 let running = null;
 
-/** The value itself, for the inspector's description of it. */
+/** The value that the inspector describes, boxed so that a promise is not awaited. */
 async function unwrap({ objectId, value, unserializableValue }) {
   if (objectId === undefined) {
-    return unserializableValue === undefined ? value : (0, eval)(unserializableValue);
+    return { value: unserializableValue === undefined ? value : (0, eval)(unserializableValue) };
   }
   const functionDeclaration = "function () { 'use strict'; __fumehood.value = this; }";
   await post("Runtime.callFunctionOn", { objectId, functionDeclaration });
   await post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
-  const unwrapped = bridge.value;
+  const unwrapped = { value: bridge.value };
   bridge.value = undefined;
   return unwrapped;
 }
@@ -82,29 +83,40 @@ function importAsDeclaration(statement, clause = "", specifier, attributes) {
   return declaration + "\n".repeat(statement.split("\n").length - 1);
 }
 
-/** Rewrites the module syntax that V8 has stopped at, if that is what it is. V8 is the only parser here. */
-function withoutModuleSyntax(code, { lineNumber, columnNumber, exception, stackTrace }) {
-  if (exception?.className !== "SyntaxError" || stackTrace?.callFrames.some(({ url }) => url.startsWith("cell-"))) {
-    return code;
+/** Whether a keyword would be code after `before`, and not part of a string or comment. V8 is the parser. */
+function isCode(before) {
+  try {
+    new Script(`async () => {${before}enum`);
+  } catch ({ message }) {
+    return message === "Unexpected reserved word";
   }
-  const at = code.split("\n", lineNumber).reduce((offset, line) => offset + line.length + 1, columnNumber);
-  const rest = code.slice(at).replace(IMPORT, importAsDeclaration);
-  return code.slice(0, at) + rest.replace(/^export\s+(?:\{[^}]*\};?|default\s)?/, "");
+}
+
+/** The console knows no modules, so their syntax becomes calls to `bridge`. */
+function withoutModuleSyntax(source) {
+  let code = source;
+  const keyword = /\b(?:import|export)\b/g;
+  for (let match; (match = keyword.exec(code)); ) {
+    const [before, rest] = [code.slice(0, match.index), code.slice(match.index)];
+    const rewritten = rest
+      .replace(/^import(?=\s*\()/, "__fumehood.import")
+      .replace(IMPORT, importAsDeclaration)
+      .replace(/^export\s+(?:\{[^}]*\};?|default\s)?/, "");
+    if (rewritten !== rest && isCode(before)) {
+      code = before + rewritten;
+      keyword.lastIndex = match.index + 1;
+    }
+  }
+  return code;
 }
 
 async function evaluate(source) {
-  const name = `cell-${++count}`;
-  let code = source.replaceAll("\r\n", "\n");
-  if (settings.typescript) code = stripTypes(code);
-  for (;;) {
-    const expression = `${code}\n//# sourceURL=${name}`;
-    const request = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
-    const { result, exceptionDetails } = await post("Runtime.evaluate", request);
-    if (!exceptionDetails) return { value: await unwrap(result) };
-    const rewritten = withoutModuleSyntax(code, exceptionDetails);
-    if (rewritten === code) throw await unwrap(exceptionDetails.exception ?? result);
-    code = rewritten;
-  }
+  const code = withoutModuleSyntax(settings.typescript ? stripTypes(source) : source);
+  const expression = `${code}\n//# sourceURL=cell-${++count}`;
+  const request = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
+  const { result, exceptionDetails } = await post("Runtime.evaluate", request);
+  if (exceptionDetails) throw (await unwrap(exceptionDetails.exception ?? result)).value;
+  return unwrap(result);
 }
 
 function stripTypes(code) {
@@ -112,10 +124,6 @@ function stripTypes(code) {
   process.emitWarning = () => {}; // It says that the function is experimental.
   try {
     return modules.stripTypeScriptTypes(code);
-  } catch (error) {
-    // Enums and namespaces need code generated, which moves lines.
-    if (error.code !== "ERR_UNSUPPORTED_TYPESCRIPT_SYNTAX") throw error;
-    return modules.stripTypeScriptTypes(code, { mode: "transform" });
   } finally {
     process.emitWarning = emitWarning;
   }
@@ -132,7 +140,7 @@ function describe(error) {
     const message = shorten(inspect(error));
     return { name: "Error", message, traceback: `Uncaught ${message}\n` };
   }
-  const isOurs = (line) => /^\s+at .*(\[eval\d*\]|node:inspector|node:internal|new Promise)/.test(line);
+  const isOurs = (line) => /^\s+at .*(\[eval\d*\]|node:inspector|node:internal|node:events|new Promise)/.test(line);
   const lines = String(error.stack ?? error).split("\n");
   const traceback = shorten(`${lines.filter((line) => !isOurs(line)).join("\n")}\n`);
   return { name: String(error.name), message: shorten(String(error.message)), traceback };

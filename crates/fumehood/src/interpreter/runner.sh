@@ -27,10 +27,9 @@ __fumehood_state() {
 }
 
 __fumehood_restart() {
-    builtin trap '' INT
-    command exec 0</dev/null 1>&251 2>&252 253< <(__fumehood_state 2>/dev/null)
     builtin trap : INT
-    command exec "$BASH" --norc -c "$BASH_EXECUTION_STRING" bash "$__fumehood_status"
+    exec "$BASH" --norc -c "$BASH_EXECUTION_STRING" bash "$__fumehood_status" \
+        0< <(__fumehood_state 2>/dev/null) 1>&251 2>&252
 }
 
 # Strict mode and tracing last for one cell, as they would for one script.
@@ -39,8 +38,10 @@ __fumehood_settle='{ __fumehood_status=$?; builtin set +euxv; builtin trap - ERR
 builtin trap : INT
 if (($#)); then
     # shellcheck disable=SC1091
-    builtin source /dev/fd/253 2>/dev/null
-    exec 253<&-
+    builtin source /dev/stdin 2>/dev/null
+    # Without its state this is no longer the same interpreter, and must not pass for it.
+    [[ -v __fumehood_id ]] || builtin exit 1
+    exec 0</dev/null
     [[ -z $__fumehood_id ]] || __fumehood_reply "$1"
     builtin set --
 else
@@ -57,7 +58,7 @@ while IFS= TMOUT='' builtin read -r -d '' -u 250 __fumehood_id && IFS= builtin r
     for _ in once; do builtin eval -- "$__fumehood_code"; done
     { builtin eval "$__fumehood_settle"; } 2>/dev/null
     builtin trap : INT
-    command exec 0</dev/null 1>&251 2>&252
+    exec 0</dev/null 1>&251 2>&252
     __fumehood_reply "$__fumehood_status"
 done
 builtin trap - EXIT

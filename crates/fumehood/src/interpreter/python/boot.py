@@ -11,8 +11,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 PACKAGE = "_fumehood"
-# The runner keeps these whatever a cell does to `builtins`.
+# The runner keeps its own of these, whatever a cell patches.
 BUILTINS = dict(vars(builtins))
+OS = ModuleType("os")
+vars(OS).update(vars(os))
 
 
 def read(size: int) -> bytes:
@@ -39,6 +41,7 @@ class Importer:
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = BUILTINS
         exec(compile(self.sources[module.__name__], f"<{module.__name__}>", "exec"), vars(module))
+        vars(module)["os"] = OS
 
 
 if __name__ == "__main__":

@@ -24,6 +24,22 @@ def current() -> Runner:
     return _current[0]
 
 
+class Builtins:
+    """The standard modules that we use between cells need the real builtins, whatever a cell made of them."""
+
+    def __init__(self) -> None:
+        self._real = dict(vars(builtins))
+        self._changes: dict[str, object] = {}
+
+    def undo_changes(self) -> None:
+        now = vars(builtins)
+        self._changes = {name: now[name] for name, real in self._real.items() if now.get(name, real) is not real}
+        now.update(self._real)
+
+    def apply_changes(self) -> None:
+        vars(builtins).update(self._changes)
+
+
 class Runner:
     def __init__(self, channel: Channel, settings: dict[str, Any]) -> None:
         self.channel = channel
@@ -36,6 +52,7 @@ class Runner:
         self.rollback: bool = settings["rollback"]
         self.standby = Standby([channel.fd, *self.streams.saved], settings["standby_limit"])
         self.was_too_large = False
+        self.builtins = Builtins()
 
         # A real `__main__`, so that pickle and multiprocessing find what cells define.
         self.boot, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
@@ -55,7 +72,9 @@ class Runner:
     def serve(self) -> None:
         self._keep_standby("")
         while (cell := self.channel.receive()) is not None:
+            self.builtins.apply_changes()
             value, error = self._run(cell["code"])
+            self.builtins.undo_changes()
             if not self.channel.is_ours():
                 _exit(0 if error is None else 1)
             self._reply(cell["id"], value, error)

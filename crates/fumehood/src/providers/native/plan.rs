@@ -84,10 +84,15 @@ fn skeleton(survey: &Survey) -> Nodes {
     ];
     let mut nodes: Nodes = fixed.into_iter().map(|(path, node)| (path.into(), node)).collect();
     nodes.insert(home, Node::Scratch { mode: 0o700 });
-    // A virtual environment has both names already, and would not be found through a link from here.
+    // A virtual environment has both names already. These are not links, because Python would take a link's
+    // path for its own, and write that into the environments and scripts that it makes.
     if let Some(python) = survey.python.as_ref().ok().filter(|python| python.environment.is_none()) {
-        let link = |name| (Path::new(OWN).join("bin").join(name), Node::Link(python.executable.clone()));
-        nodes.extend(["python", "python3"].map(link));
+        let quoted =
+            shlex::bytes::try_quote(python.executable.as_os_str().as_encoded_bytes()).unwrap_or_default();
+        let script = Node::Script([b"#!/bin/sh\nexec ", &*quoted, b" \"$@\"\n"].concat());
+        nodes.extend(
+            ["python", "python3"].map(|name| (Path::new(OWN).join("bin").join(name), script.clone())),
+        );
     }
     nodes
 }

@@ -1,0 +1,183 @@
+//! `run`, `doctor`, and the flags that all commands share.
+
+use serde_json::json;
+
+use crate::support::Host;
+
+#[test]
+fn streams_and_the_exit_code_pass_through() {
+    let host = Host::new();
+    let outcome = host.sh("echo in | fumehood run -- sh -c 'cat; echo err >&2; exit 7'");
+    assert_eq!((outcome.code, &*outcome.stdout, &*outcome.stderr), (7, "in\n", "err\n"));
+    assert_eq!(host.sh("fumehood run -- no-such-program").code, 127);
+    assert_eq!(
+        host.sh("fumehood run head -c 50M /dev/zero | fumehood run wc -c").ok(),
+        (50 << 20).to_string()
+    );
+    assert_eq!(
+        host.sh("fumehood run -- sh -c 'echo 1; echo 2 >/dev/stderr; echo 3' >log 2>&1; xargs <log").ok(),
+        "1 2 3"
+    );
+    assert_eq!(
+        host.sh("fumehood run -- head -c 1G /dev/zero | head -c 1 | wc -c; echo ${PIPESTATUS[0]}").ok(),
+        "1\n141"
+    );
+    assert_eq!(host.sh("echo 'echo $((6 * 7))' | fumehood shell").ok(), "42");
+}
+
+#[test]
+fn a_redirected_file_or_folder_gives_the_guest_no_way_out() {
+    let host = Host::new();
+    host.file("secret/f", "safe");
+    let attempts = [
+        "echo x > /proc/self/fd/0' < secret/f",
+        "cat /proc/self/fd/0/f' < secret",
+        "cat /proc/self/fd/7' 7< secret/f",
+    ];
+    for attempt in attempts {
+        assert_eq!(host.sh(&format!("fumehood run -- sh -c '{attempt}")).stdout, "");
+    }
+    assert_eq!(host.sh(&format!("sh -c '{}", attempts[1])).ok(), "safe");
+}
+
+#[test]
+fn a_timeout_is_124_and_names_its_flag() {
+    let outcome = Host::new().sh("fumehood run --timeout 500ms -- sh -c 'echo so far; sleep 100'");
+    assert_eq!((outcome.code, &*outcome.stdout), (124, "so far\n"));
+    assert_eq!(outcome.stderr, "fumehood: timed out after 0.5s; --timeout sets that limit\n");
+}
+
+#[test]
+fn json_has_every_field() {
+    let outcome = Host::new().sh("fumehood run --json --max-output 4 -- sh -c 'echo abcdef; exit 3'");
+    let mut result = outcome.json();
+    assert!(
+        result["metadata"]["duration_ms"].take().is_f64()
+            && result["metadata"]["peak_memory"].take().is_u64()
+    );
+    let expected = json!({
+        "success": false, "stdout": "abf\n", "stderr": "", "return_value": null, "results": [], "error": null,
+        "exit_code": 3, "signal": null, "limit": null, "state": null, "truncated": { "stdout": 3, "stderr": 0 },
+        "denied": [], "warnings": ["3 bytes were dropped from the middle of stdout, by max_output."],
+        "metadata": { "provider": "native", "isolation": "namespaces", "duration_ms": null, "peak_memory": null },
+    });
+    assert_eq!((outcome.code, result), (3, expected));
+}
+
+#[test]
+fn endless_output_does_not_grow_the_process() {
+    let measure = "import os, subprocess, sys\nchild = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL)\n\
+                   print(os.wait4(child.pid, 0)[2].ru_maxrss)";
+    let host = Host::new();
+    host.file("measure.py", measure);
+    let peak_kib = |command: &str| {
+        host.sh(&format!("python3 measure.py fumehood run {command}")).ok().parse::<u64>().unwrap()
+    };
+    let idle = peak_kib("true");
+    for flags in ["", "--json"] {
+        assert!(peak_kib(&format!("{flags} -- sh -c 'yes | head -c 200000000'")) < idle + 20_000_000 / 1024);
+    }
+}
+
+#[test]
+fn bad_input_is_125_with_a_cause_and_leaves_nothing() {
+    let host = Host::new();
+    host.file("typo.toml", "memroy = '1G'");
+    let cases = [
+        ("run --memory 5x -- true", "is not a size"),
+        ("run --memory -1G -- true", "is not a size"),
+        ("run --memory 1K -- true", "nothing can run in so little"),
+        ("run --timeout -1 -- true", "is not a time limit"),
+        ("run --env A -- true", "--forward-env A"),
+        ("run --config typo.toml -- true", "unknown field `memroy`"),
+        ("run --config absent.toml -- true", "absent.toml"),
+        ("run --workspace absent -- true", "it does not exist"),
+        ("run --provider local --memory 1G -- true", "the local provider has no way to"),
+        ("run --isolation vm -- true", "\"namespaces\""),
+        ("python --python absent/python -c 1", "absent/python"),
+        ("python absent.py", "absent.py"),
+    ];
+    for (arguments, cause) in cases {
+        let outcome = host.sh(&format!("fumehood {arguments}"));
+        assert!(
+            outcome.code == 125 && outcome.stderr.contains(cause) && outcome.stderr.contains("hint: "),
+            "{outcome:#?}"
+        );
+    }
+    assert_eq!(host.sh("fumehood run --memroy 1G -- true").code, 125);
+    assert_eq!(host.sh("fumehood run --json --read absent -- true").json()["exit_code"], 125);
+    assert!(host.leftovers().is_empty());
+}
+
+#[test]
+fn a_config_file_is_read_only_when_named_and_flags_go_on_top() {
+    let host = Host::new();
+    host.file("conf/data", "found");
+    host.file(
+        "conf/policy.toml",
+        "\u{feff}read = ['data']\r\nforward_env = ['C']\r\n[env]\r\nA = 'file'\r\nB = 'file'\r\n",
+    );
+    host.file("fumehood.toml", "not even toml");
+    let script = "C=c D=d fumehood run --config conf/policy.toml --env B=flag --forward-env D -- sh -c \"echo \\$A \\$B \\$C \\$D; cat $PWD/conf/data\"";
+    assert_eq!(host.sh(script).ok(), "file flag c d\nfound");
+    host.sh("fumehood run --workspace . -- true").ok();
+}
+
+#[test]
+fn a_dry_run_shows_the_plan_and_no_secret_and_makes_nothing() {
+    let host = Host::new();
+    let outcome = host.sh("fumehood run --dry-run --workspace . --memory 1G --env KEY=hunter2 -- touch ran");
+    for expected in [
+        &format!("write    {:?}", host.path()),
+        "memory     1073741824 bytes",
+        "KEY=(from the caller)",
+        "seccomp",
+    ] {
+        assert!(outcome.ok().contains(expected), "{expected} in {}", outcome.stdout);
+    }
+    assert!(!outcome.stdout.contains("hunter2"));
+    assert_eq!(std::fs::read_dir(host.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn the_state_directory_is_hidden_inside_a_grant() {
+    let outcome = Host::new().sh(
+        "fumehood run --workspace . -- sh -c 'ls -A state; ! touch state/x && ! mv state s && touch other'",
+    );
+    assert_eq!(outcome.ok(), "");
+}
+
+#[test]
+fn doctor_reports_what_holds() {
+    let host = Host::new();
+    let report = host.sh("fumehood doctor --json").json();
+    assert_eq!((&report["ok"], &report["enforced"]["syscalls"]), (&json!(true), &json!("kernel")));
+    let text = host.sh("fumehood doctor");
+    assert_eq!(
+        text.ok().contains("hint: run fumehood in a cgroup"),
+        report["enforced"]["memory"] == "polled"
+    );
+}
+
+#[test]
+fn where_user_namespaces_are_refused_it_says_so_and_runs_nothing() {
+    let host = Host::new();
+    let refusing = "bwrap --dev-bind / / --unshare-user --disable-userns";
+    for command in ["doctor", "run --workspace . -- touch ran"] {
+        let outcome = host.sh(&format!("{refusing} fumehood {command}"));
+        assert!(
+            outcome.code == 125
+                && outcome.stderr.contains("user namespace")
+                && outcome.stderr.contains("hint: "),
+            "{outcome:#?}"
+        );
+    }
+    assert!(!host.path().join("ran").exists() && host.leftovers().is_empty());
+}
+
+#[test]
+fn completions_work_in_bash() {
+    let script = "source <(fumehood completions bash); COMP_WORDS=(fumehood run --max-p); COMP_CWORD=2\n\
+                  _fumehood fumehood --max-p run; echo $COMPREPLY";
+    assert_eq!(Host::new().sh(script).ok(), "--max-processes");
+}

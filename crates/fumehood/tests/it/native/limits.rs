@@ -1,0 +1,115 @@
+//! Promise 6. Every program here is bounded, and harmless if its limit fails.
+
+use fumehood::{ByteSize, ErrorKind, Limit};
+
+use crate::support::{Folder, SECOND, Sleeper, config, ok, py, refusal, sh, start};
+
+const HOG: &str = "import time\nheld = [b'x' * 2**20 for _ in range(300)]\ntime.sleep(2)\nprint('survived')";
+
+#[tokio::test]
+async fn memory_is_bounded_and_the_sandbox_survives() {
+    let sandbox = start(config().memory(ByteSize::mib(100))).await;
+    let output = sandbox.run_python(HOG).await.unwrap();
+    assert_eq!((output.limit, output.status.signal()), (Some(Limit::Memory), Some(9)));
+    assert_eq!(sh(&sandbox, "exit 1").await.limit, None);
+
+    let roomy = start(config().memory(ByteSize::mib(500))).await.run_python(HOG).await.unwrap();
+    assert!(roomy.success() && roomy.metadata.peak_memory.unwrap() > 300 << 20);
+}
+
+#[tokio::test]
+async fn memory_is_counted_across_processes_and_memory_files() {
+    let sandbox = start(config().memory(ByteSize::mib(100))).await;
+    let forks = "import os, time\nfor _ in range(6):\n  if not os.fork(): x = b'x' * 40_000_000; time.sleep(2); os._exit(0)\n\
+                 exit(any([os.wait()[1] for _ in range(6)]))";
+    let memfd = "import os, time\nfd = os.memfd_create('m')\nfor _ in range(300): os.write(fd, bytes(2**20))\ntime.sleep(2)";
+    for script in [forks, memfd] {
+        assert_eq!(sandbox.run_python(script).await.unwrap().limit, Some(Limit::Memory), "{script}");
+    }
+}
+
+#[tokio::test]
+async fn the_workload_is_the_first_choice_of_the_killer() {
+    assert_eq!(
+        ok(&start(config()).await, "echo $(($(< /proc/1/oom_score_adj) < 1000)) $(< /proc/$$/oom_score_adj)")
+            .await,
+        "1 1000"
+    );
+}
+
+#[tokio::test]
+async fn processes_are_bounded() {
+    let script = "import os, time\nn = 1\ntry:\n  while n < 40:\n    if not os.fork(): time.sleep(5); os._exit(0)\n    n += 1\n\
+                  finally: print(n)";
+    let output = start(config().max_processes(10)).await.run_python(script).await.unwrap();
+    assert_eq!((output.stdout_text().trim(), output.limit), ("10", Some(Limit::Processes)));
+    assert_eq!(py(&start(config().max_processes(50)).await, script).await, "40");
+}
+
+#[tokio::test]
+async fn a_full_sandbox_refuses_commands_and_still_serves_files() {
+    let sandbox = start(config().max_processes(1)).await;
+    let mut only = sandbox.command("sleep").arg("100").spawn().await.unwrap();
+    assert_eq!(sh(&sandbox, "true").await.limit, Some(Limit::Processes));
+    sandbox.write_file("f", "x").await.unwrap();
+    only.kill();
+    only.wait().await.unwrap();
+    ok(&sandbox, "true").await;
+}
+
+#[tokio::test]
+async fn a_process_that_keeps_forking_and_exiting_is_caught_at_the_timeout() {
+    let (sandbox, sleeper) = (start(config().max_processes(64)).await, Sleeper::new());
+    let hopper = "import os, time\nend = time.time() + 20\nwhile time.time() < end:\n  try:\n    if os.fork(): os._exit(0)\n    \
+                  os.setsid()\n  except OSError: pass";
+    sandbox.write_file("hop.py", hopper).await.unwrap();
+    sandbox.shell(format!("python hop.py; {sleeper}")).timeout(SECOND).output().await.unwrap();
+    assert_eq!(
+        ok(&sandbox, "sleep 0.5; a=$(sh -c 'echo $$'); sleep 0.2; echo $(($(sh -c 'echo $$') - a))").await,
+        "2"
+    );
+}
+
+#[tokio::test]
+async fn disk_is_bounded_across_the_workspace_and_temporary_folders() {
+    let fill = "head -c 3M /dev/zero > a && head -c 3M /dev/zero > /tmp/b && head -c 3M /dev/zero > ~/c";
+    assert_eq!(sh(&start(config().max_disk(ByteSize::mib(8))).await, fill).await.limit, Some(Limit::Disk));
+    assert_eq!(
+        sh(&start(config().max_disk(ByteSize::mib(1))).await, "touch {1..5000}").await.limit,
+        Some(Limit::Disk)
+    );
+    ok(&start(config().max_disk(ByteSize::mib(10))).await, fill).await;
+}
+
+#[tokio::test]
+async fn max_disk_is_refused_for_a_folder_of_the_host() {
+    let (host, limited) = (Folder::new(), || config().max_disk(ByteSize::mib(8)));
+    assert_eq!(refusal(limited().workspace(host.path())).await.kind(), ErrorKind::Unsupported);
+    assert_eq!(refusal(limited().write(host.path())).await.kind(), ErrorKind::Unsupported);
+}
+
+#[tokio::test]
+async fn a_workspace_in_memory_can_be_kept() {
+    let host = Folder::new();
+    let mut sandbox = start(config().max_disk(ByteSize::mib(8)).workspace_parent(host.path())).await;
+    ok(&sandbox, "mkdir d; echo x > d/f").await;
+    let file = sandbox.keep_working_dir().working_dir().join("d/f");
+    drop(sandbox);
+    assert_eq!(std::fs::read(file).unwrap(), b"x\n");
+}
+
+/// A busy machine can only lower the share, so this does not depend on speed.
+#[tokio::test]
+async fn processor_time_is_bounded() {
+    let has_cgroup = start(config()).await.enforced().get("cgroup") != "none";
+    let cpus = if has_cgroup { 0.2 } else { 1.0 };
+    let sandbox = start(config().cpus(cpus)).await;
+    let script = "import os, time\ntry: os.sched_setaffinity(0, range(64))\nexcept OSError: pass\nstart = time.time()\n\
+                  for _ in range(3):\n  if not os.fork():\n    while time.time() < start + 1.5: pass\n    os._exit(0)\n\
+                  used = sum(sum(os.wait3(0)[2][:2]) for _ in range(3))\nprint(used / (time.time() - start))";
+    assert!(py(&sandbox, script).await.parse::<f64>().unwrap() < cpus + 0.15);
+    assert_eq!(ok(&sandbox, "echo $OMP_NUM_THREADS $OPENBLAS_NUM_THREADS").await, "1 1");
+    if !has_cgroup {
+        assert_eq!(refusal(config().cpus(0.5)).await.kind(), ErrorKind::Unsupported);
+    }
+}
