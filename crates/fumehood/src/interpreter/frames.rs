@@ -41,11 +41,8 @@ pub(super) struct Done {
     pub(super) peak_memory: Option<u64>,
 }
 
-/// A line that is no frame.
-#[derive(Debug, PartialEq)]
-pub(super) struct Garbage;
-
-/// Lines are self-synchronising: after a runner is killed in the middle of one, the next makes sense again.
+/// A line that is no frame is dropped, and runners start each frame on a new line. So neither a cell's junk
+/// nor a runner that was killed in the middle of a frame spoils the next one.
 #[derive(Default)]
 pub(super) struct Decoder {
     line: Vec<u8>,
@@ -53,7 +50,7 @@ pub(super) struct Decoder {
     values: usize,
     in_string: bool,
     escaped: bool,
-    decoded: VecDeque<Result<Frame, Garbage>>,
+    decoded: VecDeque<Frame>,
 }
 
 const MAX_VALUES: usize = 1024;
@@ -64,10 +61,9 @@ impl Decoder {
             piece.iter().for_each(|&byte| self.count(byte));
             self.line.extend_from_slice(piece);
             if self.line.len() > MAX_FRAME || self.values > MAX_VALUES {
-                self.decoded.push_back(Err(Garbage));
                 self.forget_line();
             } else if self.line.ends_with(b"\n") {
-                self.decoded.push_back(serde_json::from_slice(&self.line).map_err(|_| Garbage));
+                self.decoded.extend(serde_json::from_slice(&self.line).ok());
                 self.forget_line();
             }
         }
@@ -83,11 +79,11 @@ impl Decoder {
         }
     }
 
-    pub(super) fn forget_line(&mut self) {
+    fn forget_line(&mut self) {
         *self = Self { decoded: std::mem::take(&mut self.decoded), ..Self::default() };
     }
 
-    pub(super) fn pop(&mut self) -> Option<Result<Frame, Garbage>> {
+    pub(super) fn pop(&mut self) -> Option<Frame> {
         self.decoded.pop_front()
     }
 }
@@ -106,7 +102,7 @@ mod tests {
         for line in [vec![b'x'; MAX_FRAME + 1], crowded.into_bytes()] {
             let mut decoder = Decoder::default();
             decoder.push(&line);
-            assert_eq!(decoder.pop(), Some(Err(Garbage)));
+            assert_eq!(decoder.pop(), None);
             assert!(decoder.line.is_empty());
         }
     }
@@ -116,14 +112,14 @@ mod tests {
         fn a_frame_is_found_after_any_junk_however_it_is_split(junk: Vec<u8>, step in 1..40usize) {
             let mut decoder = Decoder::default();
             [&junk, &b"\n"[..], READY].concat().chunks(step).for_each(|chunk| decoder.push(chunk));
-            prop_assert_eq!(decoder.decoded.pop_back(), Some(Ok(Frame::Ready { problem: None })));
+            prop_assert_eq!(decoder.decoded.pop_back(), Some(Frame::Ready { problem: None }));
         }
 
         #[test]
         fn punctuation_inside_strings_is_not_counted(text in r#"[,"\\]{2000,3000}"#) {
             let mut decoder = Decoder::default();
             decoder.push(format!("{}\n", serde_json::json!({"type": "ready", "problem": text})).as_bytes());
-            prop_assert_eq!(decoder.pop(), Some(Ok(Frame::Ready { problem: Some(text) })));
+            prop_assert_eq!(decoder.pop(), Some(Frame::Ready { problem: Some(text) }));
         }
     }
 }

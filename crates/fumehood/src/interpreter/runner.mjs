@@ -32,7 +32,7 @@ const { memoryUsage, resourceUsage } = process;
 const session = new Session();
 const heard = new Int32Array(new SharedArrayBuffer(4));
 const thread = new Worker(`(${relay})()`, { eval: true, execArgv: [], workerData: heard });
-const send = (frame) => thread.postMessage(`${stringify(frame, (_, value) => wellFormed(value))}\n`);
+const send = (frame) => thread.postMessage(`\n${stringify(frame, (_, value) => wellFormed(value))}\n`);
 const wellFormed = (value) => (typeof value === "string" ? Buffer.from(value).toString() : value);
 const post = (method, parameters) =>
   new Promise((resolve, reject) => {

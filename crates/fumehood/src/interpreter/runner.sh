@@ -7,7 +7,7 @@
 __fumehood_reply() {
     local error=null message="the cell ended with exit code $1"
     [[ $1 == 0 ]] || error="{\"name\":\"ExitStatus\",\"message\":\"$message\",\"traceback\":\"$message\\n\"}"
-    builtin printf '{"type":"done","id":"%s","error":%s}\n' "$__fumehood_id" "$error" >&250
+    builtin printf '\n{"type":"done","id":"%s","error":%s}\n' "$__fumehood_id" "$error" >&250
     __fumehood_id=
 }
 

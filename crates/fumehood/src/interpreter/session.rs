@@ -46,6 +46,7 @@ impl Handle {
             worker: None,
             gathered,
             lost: false,
+            idle_reads: 0,
             interrupts: interrupts.clone(),
             stopped,
         };
@@ -82,7 +83,6 @@ enum Stop {
 enum End {
     Done(Done),
     Died(ExitStatus),
-    Violation,
     Unresponsive,
 }
 
@@ -93,6 +93,8 @@ struct Session {
     gathered: Gathered,
     /// The variables went between two cells, and nobody has been told yet.
     lost: bool,
+    /// How often there was something to read since the last cell.
+    idle_reads: u32,
     interrupts: Arc<Notify>,
     stopped: watch::Receiver<bool>,
 }
@@ -101,6 +103,10 @@ impl Session {
     async fn serve(mut self, mut queue: mpsc::UnboundedReceiver<Request>) {
         loop {
             let happening = async {
+                // Nobody waits for a flood between cells, so it may not cost us a core.
+                if self.idle_reads > 16 {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
                 match &mut self.worker {
                     Some(worker) => worker.next(&mut self.gathered).await,
                     None => std::future::pending().await,
@@ -110,6 +116,7 @@ impl Session {
                 happening = happening => self.between_cells(happening).await,
                 request = queue.recv() => {
                     let Some(mut request) = request else { break };
+                    self.idle_reads = 0;
                     if !request.reply.is_closed() {
                         let result = self.run(&mut request).await;
                         request.reply.send(result).ok();
@@ -122,20 +129,22 @@ impl Session {
 
     /// What a background thread prints or displays goes into the next result.
     async fn between_cells(&mut self, happening: Result<Option<Happening>>) {
-        let why = match happening {
+        let status = match happening {
             Ok(None | Some(Happening::Done(_))) => return,
-            // Nobody waits for this output, so it may not cost us a core.
-            Ok(Some(Happening::Output(_))) => return tokio::time::sleep(Duration::from_millis(1)).await,
-            Ok(Some(Happening::Exited(exit))) => format!("ended with {}", exit.status),
-            Ok(Some(Happening::Violation)) => "broke its protocol".to_owned(),
+            Ok(Some(Happening::Output(_) | Happening::Traffic)) => {
+                return self.idle_reads = self.idle_reads.saturating_add(1);
+            }
+            Ok(Some(Happening::Exited(exit))) => exit.status,
+
             // The sandbox has ended, as the next cell will find.
             Err(_) => return self.worker = None,
         };
         let is_restored = self.replace(true).await.is_ok_and(|state| state == State::RolledBack);
         self.lost |= !is_restored;
         let outcome = if is_restored { "as that cell left them" } else { "lost" };
-        self.gathered
-            .warn(&format!("After the last cell the interpreter {why}. Its variables are {outcome}."));
+        self.gathered.warn(&format!(
+            "After the last cell the interpreter ended with {status}. Its variables are {outcome}."
+        ));
     }
 
     async fn replace(&mut self, roll_back: bool) -> Result<State> {
@@ -205,11 +214,11 @@ impl Session {
                 // A slow listener holds up the cell, but not its end: then it misses what the result still has.
                 happening = worker.next(&mut self.gathered), if undelivered.is_none() || stop.is_some() => {
                     match happening? {
-                        None => {}
+                        None | Some(Happening::Traffic) => {}
                         Some(Happening::Output(chunk)) => undelivered = Some(chunk),
                         Some(Happening::Done(done)) => return Ok((End::Done(done), stop)),
                         Some(Happening::Exited(exit)) => return Ok((End::Died(exit.status), stop)),
-                        Some(Happening::Violation) => return Ok((End::Violation, stop)),
+
                     }
                     if let Some(chunk) = &undelivered {
                         entry.output(chunk).await;
@@ -260,10 +269,7 @@ impl Session {
             }
             End::Died(status) => ours
                 .or(Some(CellError::new("InterpreterDied", format!("the interpreter ended with {status}")))),
-            End::Violation => Some(CellError::new(
-                "InterpreterDied",
-                "the cell wrote to the interpreter's control channel".into(),
-            )),
+
             End::Unresponsive => ours,
         };
         match state {

@@ -39,12 +39,12 @@ pub(super) enum Happening {
     Output(Chunk),
     Done(Done),
     Exited(Exit),
-    /// It sent what a runner never would.
-    Violation,
+    /// It sent bytes that may make a frame.
+    Traffic,
 }
 
 enum Raw {
-    Frame(Option<Frame>),
+    Frame(Frame),
     Event(Event),
 }
 
@@ -70,7 +70,7 @@ impl Worker {
         let ready = async {
             loop {
                 match worker.next_raw().await? {
-                    Raw::Frame(Some(Frame::Ready { problem })) => return Ok(Ok(problem)),
+                    Raw::Frame(Frame::Ready { problem }) => return Ok(Ok(problem)),
                     Raw::Event(Event::Exited(exit)) => return Ok(Err(exit.status)),
                     Raw::Event(Event::Output(chunk)) => {
                         [&mut said, gathered].into_iter().for_each(|it| it.captures.push(&chunk))
@@ -138,7 +138,7 @@ impl Worker {
                 }
             }
             if let Some(frame) = self.decoder.pop() {
-                return Poll::Ready(Ok(Raw::Frame(frame.ok())));
+                return Poll::Ready(Ok(Raw::Frame(frame)));
             }
             let event = ready!(self.process.events.poll_next(context))?;
             match &event {
@@ -159,20 +159,21 @@ impl Worker {
                 Some(Happening::Output(chunk))
             }
             Raw::Event(Event::Exited(exit)) => Some(Happening::Exited(exit)),
-            Raw::Event(_) => None,
-            Raw::Frame(Some(Frame::Display { data })) => {
+            Raw::Event(_) => Some(Happening::Traffic),
+            Raw::Frame(Frame::Display { data }) => {
                 gathered.display(data);
                 None
             }
-            Raw::Frame(Some(Frame::Standby { after, pid })) if after == self.finished => {
+            Raw::Frame(Frame::Standby { after, pid }) if after == self.finished => {
                 self.standby = pid;
                 None
             }
-            Raw::Frame(Some(Frame::Done(done))) if self.running.as_ref() == Some(&done.id) => {
+            Raw::Frame(Frame::Done(done)) if self.running.as_ref() == Some(&done.id) => {
                 (self.finished, self.running, self.standby) = (done.id.clone(), None, None);
                 Some(Happening::Done(done))
             }
-            Raw::Frame(_) => Some(Happening::Violation),
+            // A forgery, or a frame of the standby's predecessor.
+            Raw::Frame(_) => None,
         })
     }
 
@@ -205,12 +206,11 @@ impl Worker {
         }
         let Some(heir) = heir else { return Ok(false) };
         self.exit = None;
-        self.decoder.forget_line();
         self.process.control.order(Order::Promote(heir));
         while self.exit.is_none() {
             match self.next_raw().await? {
                 Raw::Event(Event::Output(chunk)) => gathered.captures.push(&chunk),
-                Raw::Frame(Some(Frame::Resumed { warnings })) => {
+                Raw::Frame(Frame::Resumed { warnings }) => {
                     warnings.iter().for_each(|warning| gathered.warn(warning));
                     return Ok(true);
                 }

@@ -57,7 +57,7 @@ class Channel:
 
     def send(self, kind: str, **fields: object) -> bool:
         """Sends a frame, unless it is too large."""
-        line = memoryview((encode({"type": kind, **fields}) + "\n").encode(errors="replace"))
+        line = memoryview(("\n" + encode({"type": kind, **fields}) + "\n").encode(errors="replace"))
         if len(line) > MAX_FRAME:
             return False
         is_main = _thread.get_ident() == self._main_thread
@@ -82,4 +82,3 @@ class Channel:
             while read(self.fd, 1 << 16):
                 pass
         set_blocking(self.fd, True)
-        write(self.fd, b"\n")
