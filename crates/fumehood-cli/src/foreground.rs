@@ -37,8 +37,9 @@ pub(crate) async fn run(sandbox: &Sandbox, command: Command<'_>, json: bool) -> 
         output.warnings.retain(|warning| !sandbox.warnings().contains(warning));
         report::remarks(&output);
     }
-    if let Err(error) = sandbox.destroy().await {
-        report::note(&format!("cannot {}: {}", error.step(), error.cause()));
+    if sandbox.config().keep_workspace() {
+        // Dropping it would do the same, but could not say that the files were not saved.
+        sandbox.destroy().await?;
     }
     Ok(report::exit_code(&output))
 }

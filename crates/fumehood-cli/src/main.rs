@@ -58,6 +58,7 @@ enum Action {
 }
 
 fn main() -> ExitCode {
+    fumehood::fork_launcher();
     let action = match Cli::try_parse() {
         Ok(cli) => cli.action,
         Err(error) => {

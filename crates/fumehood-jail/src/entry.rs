@@ -2,10 +2,13 @@
 //! its `main` when the environment says so.
 #![expect(unsafe_code, reason = "this module and `sys` hold all of the project's unsafe code")]
 
-use std::ffi::c_void;
+use std::ffi::{OsStr, c_void};
+use std::io;
 use std::mem::zeroed;
+use std::os::unix::ffi::OsStrExt;
 
-use crate::{launcher, sys};
+use crate::launcher;
+use crate::sys::{self, Solo};
 
 /// Set, to the owner's process id, in the environment of the launcher alone.
 pub(crate) const MARKER: &str = "FUMEHOOD_LAUNCHER";
@@ -21,6 +24,38 @@ extern "C" fn enter() {
         // In a set-user-id program the environment is an attacker's.
         sys::run_and_exit(|| if is_set_id() { 125 } else { launcher::main(&owner) });
     }
+}
+
+/// Wipes the arguments and the environment from a forked launcher's memory, but for the variables that
+/// it `needs`. Every init is a copy of that memory, and any guest can read an init's arguments.
+pub(crate) fn forget_invocation(_: Solo, title: &str, needs: fn(&OsStr) -> bool) -> io::Result<()> {
+    let stat = std::fs::read("/proc/self/stat")?;
+    // The kernel laid both out in one run of the stack, whose bounds are the fifth and second fields from the end.
+    let field = |from_end| {
+        let digits = stat.split(|&byte| byte == b' ').nth_back(from_end);
+        digits
+            .and_then(|digits| str::from_utf8(digits).ok()?.parse::<usize>().ok())
+            .ok_or(io::ErrorKind::InvalidData)
+    };
+    let (start, variables, end) = (field(4)?, field(2)?, field(1)?);
+    if start == 0 || start >= variables || variables > end {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    // SAFETY: that run is writable memory of this process, to which no reference exists, and there is no
+    // other thread. The C library's pointers into it still lead to strings, which are now empty.
+    let area = unsafe {
+        std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut::<u8>(start), end - start)
+    };
+    let (arguments, variables) = area.split_at_mut(variables - start);
+    arguments.fill(0);
+    let length = title.len().min(arguments.len() - 1);
+    arguments[..length].copy_from_slice(&title.as_bytes()[..length]);
+    for variable in variables.split_mut(|&byte| byte == 0) {
+        if !variable.split(|&byte| byte == b'=').next().is_some_and(|name| needs(OsStr::from_bytes(name))) {
+            variable.fill(0);
+        }
+    }
+    Ok(())
 }
 
 /// Whether the program gained rights when it was executed.

@@ -36,7 +36,7 @@ pub struct Entry {
 pub enum Node {
     /// A file or folder of the host.
     Host {
-        /// Its path on the host, free of symbolic links.
+        /// Its path on the host. For a grant it must be free of symbolic links.
         #[serde(with = "raw_path")]
         source: PathBuf,
         /// What the guest may do with it.

@@ -115,6 +115,22 @@ fn branch(returned: i64, child: impl FnOnce() -> i32) -> io::Result<Pid> {
     }
 }
 
+/// Makes a user namespace, held by a child that has already exited. That is several times quicker than a
+/// fork, and the namespace can be mapped and opened until the child is collected.
+pub(crate) fn zombie_in_user_namespace() -> io::Result<Pid> {
+    extern "C" fn exit_at_once(_: *mut libc::c_void) -> libc::c_int {
+        0
+    }
+    let mut stack = [0u128; 256];
+    let flags = libc::CLONE_NEWUSER | libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: the child touches only `stack`, which outlives it because we are suspended until it exits.
+    // The launcher has no signal handler that could run there.
+    let pid = checked(unsafe {
+        libc::clone(exit_at_once, stack.as_mut_ptr_range().end.cast(), flags, null_mut())
+    })?;
+    Pid::from_raw(pid as i32).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
 /// Ends the process with the code that `body` returns, without unwinding into the caller or running
 /// the exit handlers of the program that it is a copy of.
 pub(crate) fn run_and_exit(body: impl FnOnce() -> i32) -> ! {

@@ -28,6 +28,9 @@ pub(crate) trait Backend: Send + Sync {
     /// Read before work and again if it fails, to tell which limit it ran into.
     async fn pressure(&self) -> Pressure;
 
+    /// Whether the sandbox's own storage is full.
+    async fn is_full(&self) -> bool;
+
     /// Leaves a generated workspace in place when the sandbox ends.
     fn keep_workspace(&self) -> Result<()>;
 
@@ -158,18 +161,18 @@ pub(crate) trait Files: Send + Sync {
 pub(crate) struct Pressure {
     pub(crate) memory_kills: u64,
     pub(crate) process_refusals: u64,
-    pub(crate) disk_full: bool,
 }
 
-impl Pressure {
+impl dyn Backend {
     /// The limit to blame for a failure since `earlier`.
-    pub(crate) fn blame(self, earlier: Self) -> Option<Limit> {
-        if self.memory_kills > earlier.memory_kills {
+    pub(crate) async fn blame(&self, earlier: Pressure) -> Option<Limit> {
+        let now = self.pressure().await;
+        if now.memory_kills > earlier.memory_kills {
             Some(Limit::Memory)
-        } else if self.process_refusals > earlier.process_refusals {
+        } else if now.process_refusals > earlier.process_refusals {
             Some(Limit::Processes)
         } else {
-            self.disk_full.then_some(Limit::Disk)
+            self.is_full().await.then_some(Limit::Disk)
         }
     }
 }

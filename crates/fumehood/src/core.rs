@@ -37,7 +37,7 @@ impl Core {
         Ok(core)
     }
 
-    pub(crate) fn backend(&self) -> &dyn Backend {
+    pub(crate) fn backend(&self) -> &(dyn Backend + 'static) {
         &*self.backend
     }
 

@@ -53,6 +53,9 @@ pub use self::interpreter::{Cell, Language};
 pub use self::output::{
     CellError, Chunk, Denial, ExitStatus, Limit, Metadata, Output, RichResult, State, Stream, Truncated,
 };
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use self::providers::fork_launcher;
 pub use self::providers::{Capability, Provider};
 pub use self::sandbox::Sandbox;
 pub use self::text::escape_controls;

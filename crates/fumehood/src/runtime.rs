@@ -12,7 +12,11 @@ use tokio::task::JoinHandle;
 use crate::{Error, Result};
 
 static RUNTIME: LazyLock<Result<Runtime>> = LazyLock::new(|| {
-    let built = Builder::new_multi_thread().worker_threads(2).thread_name("fumehood").enable_all().build();
+    // They only move bytes, and each takes a tenth of a millisecond to start.
+    let threads =
+        rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize / 4).clamp(1, 4);
+    let built =
+        Builder::new_multi_thread().worker_threads(threads).thread_name("fumehood").enable_all().build();
     built.map_err(|error| Error::provider("start the library's threads", error))
 });
 

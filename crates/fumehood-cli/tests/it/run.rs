@@ -41,6 +41,15 @@ fn a_redirected_file_or_folder_gives_the_guest_no_way_out() {
 }
 
 #[test]
+fn the_callers_arguments_and_variables_are_not_to_be_found_inside() {
+    let search = "cat /proc/1/* /proc/$$/environ 2>/dev/null | grep -ac hunter[2]";
+    let run = |flags: &str| {
+        Host::new().sh(&format!("KEY=hunter2 fumehood run --hide hunter2 {flags} -- sh -c '{search}'"))
+    };
+    assert_eq!([run("").stdout, run("--forward-env KEY").stdout], ["0\n", "1\n"]);
+}
+
+#[test]
 fn a_timeout_is_124_and_names_its_flag() {
     let outcome = Host::new().sh("fumehood run --timeout 500ms -- sh -c 'echo so far; sleep 100'");
     assert_eq!((outcome.code, &*outcome.stdout), (124, "so far\n"));

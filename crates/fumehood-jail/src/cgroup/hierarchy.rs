@@ -1,5 +1,6 @@
 //! Finds the cgroups beneath which this process may make its own.
 
+use std::cell::OnceCell;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,57 +17,87 @@ const LEAF: &str = "fumehood-host";
 pub(super) type Parent = Result<PathBuf, String>;
 
 /// The parent for each controller.
-pub(crate) struct Hierarchy {
-    pub(crate) unified: bool,
+pub(super) struct Parents {
     pub(super) memory: Parent,
     pub(super) pids: Parent,
     pub(super) cpu: Parent,
 }
 
+pub(crate) struct Hierarchy {
+    pub(crate) unified: bool,
+    owner: Pid,
+    membership: String,
+    /// Found on first use, which for version 1 is while init is busy with its root.
+    parents: OnceCell<Parents>,
+}
+
+fn read(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
 impl Hierarchy {
     pub(crate) fn discover(owner: Pid) -> Self {
-        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
-        let (mounts, membership) = (read("/proc/self/mountinfo"), read("/proc/self/cgroup"));
-        let own = |controller: &str| {
-            let path = locate(&mounts, &membership, controller).ok_or("no cgroup file system is mounted")?;
-            access(&path, Access::WRITE_OK)
-                .map_err(|_| format!("this user cannot write its cgroup, {path:?}"))?;
-            Ok(path)
-        };
-        if locate(&mounts, &membership, "memory").is_some() {
-            return Self { unified: false, memory: own("memory"), pids: own("pids"), cpu: own("cpu") };
+        let membership = read("/proc/self/cgroup");
+        Self {
+            unified: member_of(&membership, "memory").is_none(),
+            owner,
+            membership,
+            parents: OnceCell::new(),
         }
-        let parent = own("").and_then(|own| vacate(own, owner));
-        let enabled = |controller| {
-            let parent = parent.clone()?;
-            write(&parent.join("cgroup.subtree_control"), &format!("+{controller}")).map_err(|error| {
-                format!("the {controller} controller is not delegated to {parent:?}: {error}")
-            })?;
-            Ok(parent)
-        };
-        Self { unified: true, memory: enabled("memory"), pids: enabled("pids"), cpu: enabled("cpu") }
+    }
+
+    pub(super) fn parents(&self) -> &Parents {
+        self.parents.get_or_init(|| {
+            let mounts = read("/proc/self/mountinfo");
+            let own = |controller: &str| {
+                let path = locate(&mounts, &self.membership, controller)
+                    .ok_or("no cgroup file system is mounted")?;
+                access(&path, Access::WRITE_OK)
+                    .map_err(|_| format!("this user cannot write its cgroup, {path:?}"))?;
+                Ok(path)
+            };
+            if !self.unified {
+                return Parents { memory: own("memory"), pids: own("pids"), cpu: own("cpu") };
+            }
+            let parent = own("").and_then(|own| vacate(own, self.owner));
+            let enabled = |controller| {
+                let parent = parent.clone()?;
+                write(&parent.join("cgroup.subtree_control"), &format!("+{controller}")).map_err(
+                    |error| format!("the {controller} controller is not delegated to {parent:?}: {error}"),
+                )?;
+                Ok(parent)
+            };
+            Parents { memory: enabled("memory"), pids: enabled("pids"), cpu: enabled("cpu") }
+        })
     }
 
     /// Tries for a delegated scope, where that is the only way to limit memory.
-    pub(crate) fn improve_through_systemd(&mut self, owner: Pid) {
-        if self.unified && self.memory.is_err() && systemd::enter_scope() {
-            *self = Self::discover(owner);
+    pub(crate) fn improve_through_systemd(&mut self) {
+        if self.unified && self.parents().memory.is_err() && systemd::enter_scope() {
+            *self = Self::discover(self.owner);
         }
     }
 }
 
+fn names(list: &str, controller: &str) -> bool {
+    list.split(',').any(|name| name == controller)
+}
+
+fn member_of<'a>(membership: &'a str, controller: &str) -> Option<&'a Path> {
+    membership.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        names(controllers, controller).then_some(Path::new(path))
+    })
+}
+
 /// The folder of our cgroup for a version 1 controller, or for version 2 if `controller` is empty.
 fn locate(mounts: &str, membership: &str, controller: &str) -> Option<PathBuf> {
-    let names = |list: &str| list.split(',').any(|name| name == controller);
-    let own = membership.lines().find_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        names(controllers).then_some(Path::new(path))
-    })?;
+    let own = member_of(membership, controller)?;
     mounts.lines().find_map(|line| {
         let (mount, filesystem) = line.split_once(" - ")?;
         let suits = match filesystem.split(' ').collect::<Vec<_>>()[..] {
             ["cgroup2", ..] => controller.is_empty(),
-            ["cgroup", _, options] => names(options),
+            ["cgroup", _, options] => names(options, controller),
             _ => false,
         };
         let mut fields = mount.split(' ').skip(3);

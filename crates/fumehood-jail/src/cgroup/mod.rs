@@ -55,8 +55,9 @@ impl Cgroups {
                 Ok(None)
             }
         };
-        let (memory, pids) = (make(&hierarchy.memory)?, make(&hierarchy.pids)?);
-        let cpu = if limits.cpus.is_some() { make(&hierarchy.cpu)? } else { None };
+        let parents = hierarchy.parents();
+        let (memory, pids) = (make(&parents.memory)?, make(&parents.pids)?);
+        let cpu = if limits.cpus.is_some() { make(&parents.cpu)? } else { None };
         let cgroups = Self { unified: hierarchy.unified, memory, pids, cpu, shortfall };
         cgroups.apply(limits)?;
         Ok(cgroups)

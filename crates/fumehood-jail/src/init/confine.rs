@@ -14,47 +14,57 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets, CpuSet};
 
 use super::exec::{Forker, OomScore};
 use super::watch::Watch;
-use super::{Briefing, HostUser, root};
+use super::{HostUser, root};
 use crate::failure::{Context, Failure, Result, Stage};
 use crate::plan::{GUEST_ID, Plan};
 use crate::protocol::Report;
 use crate::sys::{self, Solo};
-use crate::{seccomp, wire};
+use crate::{Cgroups, seccomp};
 
 /// The newest Landlock that these rules were written for. An older kernel enforces the part that it knows.
 const LANDLOCK: ABI = ABI::V9;
 
-pub(super) fn confine(solo: Solo, plan: &Plan, launcher: &OwnedFd) -> Result<(Forker, Watch, Report)> {
-    // The launcher answers the owner before it briefs us, so a failure here is kept until then.
-    let isolated = isolate(solo, &plan.hostname);
-    let (briefing, doors) = wire::receive::<Briefing>(launcher).step("hear from the launcher")?;
-    isolated?;
-    for door in doors {
-        rustix::io::write(door, b"0").at(Stage::Limit, "join a cgroup")?;
-    }
-    solo.unshare(libc::CLONE_NEWCGROUP).at(Stage::Namespaces, "make a cgroup namespace")?;
-    let mut trees = HashMap::new();
-    for _ in 0..briefing.trees {
-        let (index, tree) = wire::receive::<usize>(launcher).step("receive a mount")?;
-        trees.extend(tree.into_iter().map(|tree| (index, tree)));
-    }
-    let oom_score = OomScore::open().step("open the out-of-memory score")?;
-
-    become_guest(briefing.user).step("become the guest's user")?;
-    root::build(plan, trees, briefing.user)?;
-    let pinned = limit(plan, &briefing)?;
-    drop_privileges().step("drop privileges")?;
-    let landlock = restrict_files(plan).map_err(io::Error::other).step("apply Landlock")?;
-    sys::check_filters().step("use seccomp")?;
-
-    let forker = Forker::confined(solo, seccomp::filter(seccomp::Options { pinned }), oom_score);
-    Ok((forker, Watch::new(&plan.limits, &briefing.cgroups), Report { landlock }))
+/// Init in its own root, as the guest's user, and still with its capabilities.
+pub(super) struct Housed {
+    plan: Plan,
+    user: HostUser,
+    oom_score: OomScore,
 }
 
-fn isolate(solo: Solo, hostname: &str) -> Result<()> {
+pub(super) fn move_in(plan: Plan, user: HostUser, trees: HashMap<usize, OwnedFd>) -> Result<Housed> {
+    rustix::system::sethostname(plan.hostname.as_bytes()).at(Stage::Namespaces, "set the host name")?;
+    let oom_score = OomScore::open().step("open the out-of-memory score")?;
+    become_guest(user).step("become the guest's user")?;
+    root::build(&plan, trees, user)?;
+    Ok(Housed { plan, user, oom_score })
+}
+
+impl Housed {
+    /// `doors` are the `tasks` files of the cgroups that init is not in yet.
+    pub(super) fn lock(
+        self,
+        solo: Solo,
+        cgroups: &Cgroups,
+        doors: Vec<OwnedFd>,
+    ) -> Result<(Forker, Watch, Report)> {
+        for door in doors {
+            rustix::io::write(door, b"0").at(Stage::Limit, "join a cgroup")?;
+        }
+        solo.unshare(libc::CLONE_NEWCGROUP).at(Stage::Namespaces, "make a cgroup namespace")?;
+        let pinned = limit(&self.plan, cgroups, self.user)?;
+        drop_privileges().step("drop privileges")?;
+        let landlock = restrict_files(&self.plan).map_err(io::Error::other).step("apply Landlock")?;
+        sys::check_filters().step("use seccomp")?;
+
+        let forker = Forker::confined(solo, seccomp::filter(seccomp::Options { pinned }), self.oom_score);
+        Ok((forker, Watch::new(&self.plan.limits, cgroups), Report { landlock }))
+    }
+}
+
+/// The slowest step of all, and one that needs no plan.
+pub(super) fn isolate(solo: Solo) -> Result<()> {
     solo.unshare(libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS)
         .at(Stage::Namespaces, "make a network namespace")?;
-    rustix::system::sethostname(hostname.as_bytes()).at(Stage::Namespaces, "set the host name")?;
     let any = socket(AddressFamily::INET, SocketType::DGRAM, None).step("make a socket")?;
     sys::loopback_up(any.as_fd()).at(Stage::Namespaces, "bring up the loopback interface")
 }
@@ -69,27 +79,26 @@ fn become_guest(user: HostUser) -> rustix::io::Result<()> {
     thread::set_thread_res_uid(uid, uid, uid)?;
     // Guests share our user, and this is what keeps them out of our memory and descriptors.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    rustix::process::umask(0o022.into());
     Ok(())
 }
 
 /// Applies the limits that have no cgroup, and says whether the guest is pinned to some cores.
-fn limit(plan: &Plan, briefing: &Briefing) -> Result<bool> {
+fn limit(plan: &Plan, cgroups: &Cgroups, user: HostUser) -> Result<bool> {
     let cap = |resource, most: u64| {
         let most = Some(getrlimit(resource).maximum.map_or(most, |hard| hard.min(most)));
         setrlimit(resource, Rlimit { current: most, maximum: most })
     };
     // One byte, unlike none, also keeps a dump from being piped to the host's crash handler.
     cap(Resource::Core, 1).step("turn off core dumps")?;
-    if !briefing.cgroups.limit_processes() {
-        if briefing.user == HostUser::RootWithoutRights {
+    if !cgroups.limit_processes() {
+        if user == HostUser::RootWithoutRights {
             let cause = "there is no cgroup to do it, and RLIMIT_NPROC does not bind root";
             return Err(Failure::new(Stage::Limit, "limit processes", cause));
         }
         // The kernel counts per user namespace, and counts init.
         cap(Resource::Nproc, plan.limits.processes + 1).at(Stage::Limit, "limit processes")?;
     }
-    let cpus = plan.limits.cpus.filter(|_| !briefing.cgroups.limit_cpu());
+    let cpus = plan.limits.cpus.filter(|_| !cgroups.limit_cpu());
     cpus.map(pin).transpose().map(|pinned| pinned.is_some())
 }
 

@@ -11,6 +11,7 @@ mod processes;
 mod root;
 mod watch;
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -28,10 +29,9 @@ use crate::sys::{self, Solo};
 use crate::{Cgroups, Plan, wire};
 
 /// Who the guest is on the host.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum HostUser {
     /// The caller, an ordinary user.
-    #[default]
     Caller,
     /// An id that owns nothing.
     Stranger,
@@ -39,30 +39,30 @@ pub(crate) enum HostUser {
     RootWithoutRights,
 }
 
-/// The launcher's word that init's id maps are written. Carries the `tasks` files of its cgroups, and
-/// is followed by one message for each detached mount, with that mount's index in the plan.
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// The launcher's word that init's id maps are written. Carries the control socket. It is followed by one
+/// message for each detached mount, with that mount's index in the plan, and last by init's [`Cgroups`]
+/// with their `tasks` files.
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Briefing {
-    pub(crate) cgroups: Cgroups,
-    pub(crate) user: HostUser,
+    /// Without a plan, init only supervises.
+    pub(crate) plan: Option<(Plan, HostUser)>,
     pub(crate) trees: usize,
 }
 
-/// The whole life of init. Without a plan it only supervises.
-pub(crate) fn main(
-    solo: Solo,
-    plan: Option<&Plan>,
-    control: BorrowedFd<'_>,
-    owner: BorrowedFd<'_>,
-    launcher: OwnedFd,
-) -> i32 {
-    match Init::new(solo, plan, launcher) {
+/// The whole life of init.
+pub(crate) fn main(solo: Solo, confined: bool, owner: BorrowedFd<'_>, launcher: OwnedFd) -> i32 {
+    // Standard input is still the launcher's socket to the owner. Standard output is `/dev/null`.
+    let detached = rustix::stdio::dup2_stdin(io::stdout()).step("close the launcher's socket");
+    let isolated = detached.and_then(|()| if confined { confine::isolate(solo) } else { Ok(()) });
+    let Ok((briefing, mut fds)) = wire::receive::<Briefing>(&launcher) else { return 125 };
+    let Some(control) = fds.pop() else { return 125 };
+    match Init::new(solo, briefing, isolated, launcher) {
         Ok((mut init, report)) => {
-            if wire::send(control, &Ready::Ok(report), &[]).is_ok() {
-                init.serve(control, owner).ok();
+            if wire::send(&control, &Ready::Ok(report), &[]).is_ok() {
+                init.serve(control.as_fd(), owner).ok();
             }
             // The end of a process namespace's first process ends the rest.
-            if plan.is_none() {
+            if !confined {
                 processes::end_descendants();
             }
             0
@@ -81,13 +81,24 @@ struct Init {
 }
 
 impl Init {
-    fn new(solo: Solo, plan: Option<&Plan>, launcher: OwnedFd) -> Result<(Self, Report)> {
-        // Standard input is still the launcher's socket to the owner. Standard output is `/dev/null`.
-        rustix::stdio::dup2_stdin(io::stdout()).step("close the launcher's socket")?;
-        let (forker, watch, report) = match plan {
-            Some(plan) => confine::confine(solo, plan, &launcher)?,
+    /// A failure is kept until the launcher's last message, which says that it has answered the owner.
+    fn new(
+        solo: Solo,
+        briefing: Briefing,
+        isolated: Result<()>,
+        launcher: OwnedFd,
+    ) -> Result<(Self, Report)> {
+        let mut trees = HashMap::new();
+        for _ in 0..briefing.trees {
+            let (index, tree) = wire::receive::<usize>(&launcher).step("receive a mount")?;
+            trees.extend(tree.into_iter().map(|tree| (index, tree)));
+        }
+        let move_in = |(plan, user)| confine::move_in(plan, user, trees);
+        let housed = isolated.and_then(|()| briefing.plan.map(move_in).transpose());
+        let (cgroups, doors) = wire::receive::<Cgroups>(&launcher).step("hear from the launcher")?;
+        let (forker, watch, report) = match housed? {
+            Some(housed) => housed.lock(solo, &cgroups, doors)?,
             None => {
-                wire::receive::<Briefing>(&launcher).step("hear from the launcher")?;
                 rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
                     .step("adopt orphans")?;
                 (Forker::unconfined(solo), Watch::default(), Report::default())

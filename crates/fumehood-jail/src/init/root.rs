@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -37,18 +37,17 @@ fn locate(base: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     fs::openat2(base, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }
 
+const COPY: OpenTreeFlags =
+    OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC).union(OpenTreeFlags::AT_RECURSIVE);
+
 /// A detached copy of the mounts at and beneath `path`.
 pub(crate) fn clone_tree(base: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_EMPTY_PATH
-        | OpenTreeFlags::AT_RECURSIVE;
-    mount::open_tree(locate(base, path)?, "", flags)
+    mount::open_tree(locate(base, path)?, "", COPY | OpenTreeFlags::AT_EMPTY_PATH)
 }
 
-fn attach(tree: impl AsFd, place: impl AsFd) -> rustix::io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    mount::move_mount(tree, "", place, "", flags)
+/// Mounts `tree` on `name` in `folder`, even if that is a link.
+fn attach(tree: impl AsFd, folder: impl AsFd, name: &Path) -> rustix::io::Result<()> {
+    mount::move_mount(tree, "", folder, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
 }
 
 fn new_filesystem(kind: &str, options: &[(&str, &str)], flags: u64) -> rustix::io::Result<OwnedFd> {
@@ -66,12 +65,14 @@ fn is_folder(fd: impl AsFd) -> rustix::io::Result<bool> {
 /// Carries out the plan's entries and makes the result our root. `trees` has the mounts that the
 /// launcher opened for us, by index.
 pub(super) fn build(plan: &Plan, mut trees: HashMap<usize, OwnedFd>, user: HostUser) -> Result<()> {
-    let root = Root::new(plan.limits.scratch, user).at(Stage::Namespaces, "mount the sandbox's root")?;
+    rustix::process::umask(Mode::empty());
+    let mut root = Root::new(plan.limits.scratch, user).at(Stage::Namespaces, "mount the sandbox's root")?;
     for (index, entry) in plan.root.iter().enumerate() {
         let stage = if entry.node == Node::Proc { Stage::Proc } else { Stage::Other };
         root.add(entry, trees.remove(&index))
             .at(stage, format_args!("set up {:?} in the sandbox", entry.path))?;
     }
+    rustix::process::umask(Mode::from_raw_mode(0o022));
     root.enter().step("enter the sandbox's root")
 }
 
@@ -81,6 +82,8 @@ struct Root {
     mount: OwnedFd,
     device: u64,
     user: HostUser,
+    /// The folder last worked in, and whether it is of this file system.
+    current: Option<(PathBuf, OwnedFd, bool)>,
 }
 
 impl Root {
@@ -90,27 +93,32 @@ impl Root {
         let mount =
             new_filesystem("tmpfs", &[("size", &size), ("nr_inodes", &inodes), ("mode", "755")], INERT)?;
         // On top of the host's root, which absolute paths go on meaning until `enter`.
-        attach(&mount, locate(CWD, Path::new("/"))?)?;
-        Ok(Self { device: fs::fstat(&mount)?.st_dev, mount, user })
+        attach(&mount, CWD, Path::new("/"))?;
+        Ok(Self { device: fs::fstat(&mount)?.st_dev, mount, user, current: None })
     }
 
-    fn add(&self, entry: &Entry, tree: Option<OwnedFd>) -> io::Result<()> {
+    fn add(&mut self, entry: &Entry, tree: Option<OwnedFd>) -> io::Result<()> {
         let path = entry.path.strip_prefix("/").map_err(io::Error::other)?;
         let restrict =
             |tree: OwnedFd, flags| sys::set_mount_attributes(tree.as_fd(), flags, None, true).map(|()| tree);
         let tree = match &entry.node {
-            Node::File(text) => return self.create_file(path, 0o644)?.write_all(text.as_bytes()),
-            Node::Script(text) => return self.create_file(path, 0o755)?.write_all(text),
+            Node::File(text) => return self.place(path)?.create_file(0o644)?.write_all(text.as_bytes()),
+            Node::Script(text) => return self.place(path)?.create_file(0o755)?.write_all(text),
             Node::Link(target) => {
-                return Ok(self.create(path, |folder, name| fs::symlinkat(target, folder, name))?);
+                let place = self.place(path)?;
+                return Ok(fs::symlinkat(target, place.own_folder()?, place.name)?);
             }
             Node::Host { source, access } => match tree {
                 Some(tree) => tree,
+                // Only root can have made a link on the way to these.
+                None if *access < Access::Read => {
+                    restrict(mount::open_tree(CWD, source, COPY)?, mount_flags(*access))?
+                }
                 None => restrict(clone_tree(CWD, source)?, mount_flags(*access))?,
             },
             Node::Scratch { mode } => {
-                self.create_folder(path)?;
-                fs::chmodat(&self.mount, path, Mode::from_raw_mode(*mode), AtFlags::empty())?;
+                let place = self.place(path)?;
+                fs::mkdirat(place.own_folder()?, place.name, Mode::from_raw_mode(*mode))?;
                 clone_tree(&self.mount, path)?
             }
             Node::Proc => {
@@ -133,47 +141,35 @@ impl Root {
                     found => is_folder(found?)?,
                 };
                 let blank = Path::new(if folder { ".fumehood/empty.d" } else { ".fumehood/empty" });
-                self.mount_point(blank, folder)?;
+                self.place(blank)?.ensure(folder)?;
                 restrict(clone_tree(&self.mount, blank)?, READ_ONLY)?
             }
         };
-        Ok(attach(&tree, self.mount_point(path, is_folder(&tree)?)?)?)
+        let place = self.place(path)?;
+        place.ensure(is_folder(&tree)?)?;
+        Ok(attach(&tree, place.folder, place.name)?)
     }
 
-    fn mount_point(&self, path: &Path, folder: bool) -> rustix::io::Result<OwnedFd> {
-        match locate(&self.mount, path) {
-            Err(Errno::NOENT) if folder => self.create_folder(path).and_then(|()| locate(&self.mount, path)),
-            Err(Errno::NOENT) => self.create_file(path, 0o644).map(OwnedFd::from),
-            found => found,
-        }
-    }
-
-    fn create_folder(&self, path: &Path) -> rustix::io::Result<()> {
-        self.create(path, |parent, name| fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)))
-    }
-
-    fn create_file(&self, path: &Path, mode: u32) -> rustix::io::Result<File> {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        self.create(path, |folder, name| fs::openat(folder, name, flags, Mode::from_raw_mode(mode)))
-            .map(File::from)
-    }
-
-    /// Calls `make` with the parent of `path`, made if need be, and its last name. Nothing is ever
-    /// created in a folder of the host's.
-    fn create<T>(
-        &self,
-        path: &Path,
-        make: impl FnOnce(&OwnedFd, &Path) -> rustix::io::Result<T>,
-    ) -> rustix::io::Result<T> {
-        let name = Path::new(path.file_name().ok_or(Errno::INVAL)?);
-        let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) else {
-            return make(&self.mount, name);
+    /// Opens the folder that holds `path`, made if need be.
+    fn place<'a>(&'a mut self, path: &'a Path) -> rustix::io::Result<Place<'a>> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        // Entries come sorted, so most share the folder of the one before. No mount can have covered it
+        // since: that would have been an entry in another folder.
+        let current = match self.current.take().filter(|(open, ..)| open == parent) {
+            Some(current) => current,
+            None => {
+                let folder = match locate(&self.mount, &Path::new(".").join(parent)) {
+                    Err(Errno::NOENT) => {
+                        self.place(parent)?.ensure(true).and_then(|()| locate(&self.mount, parent))
+                    }
+                    found => found,
+                }?;
+                let is_ours = fs::fstat(&folder)?.st_dev == self.device;
+                (parent.to_owned(), folder, is_ours)
+            }
         };
-        let folder = self.mount_point(parent, true)?;
-        if fs::fstat(&folder)?.st_dev != self.device {
-            return Err(Errno::NOENT);
-        }
-        make(&folder, name)
+        let (_, folder, is_ours) = self.current.insert(current);
+        Ok(Place { folder, is_ours: *is_ours, name: Path::new(name) })
     }
 
     fn enter(self) -> io::Result<()> {
@@ -183,5 +179,36 @@ impl Root {
         rustix::process::pivot_root(".", ".")?;
         mount::unmount(".", UnmountFlags::DETACH)?;
         Ok(rustix::process::chdir("/")?)
+    }
+}
+
+/// A name in an open folder of the new root.
+struct Place<'a> {
+    folder: &'a OwnedFd,
+    is_ours: bool,
+    name: &'a Path,
+}
+
+impl Place<'_> {
+    /// The folder, for creating something. Nothing is ever created in a folder of the host's.
+    fn own_folder(&self) -> rustix::io::Result<&OwnedFd> {
+        if self.is_ours { Ok(self.folder) } else { Err(Errno::NOENT) }
+    }
+
+    fn create_file(&self, mode: u32) -> rustix::io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        fs::openat(self.own_folder()?, self.name, flags, Mode::from_raw_mode(mode)).map(File::from)
+    }
+
+    /// Makes something to mount on, unless the folder is the host's, where it must exist already.
+    fn ensure(&self, folder: bool) -> rustix::io::Result<()> {
+        let made = match (self.is_ours, folder) {
+            (false, _) => Ok(()),
+            (true, true) => fs::mkdirat(self.folder, self.name, Mode::from_raw_mode(0o755)),
+            (true, false) => {
+                fs::mknodat(self.folder, self.name, FileType::RegularFile, Mode::from_raw_mode(0o444), 0)
+            }
+        };
+        made.or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })
     }
 }

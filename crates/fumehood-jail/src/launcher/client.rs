@@ -1,21 +1,30 @@
 //! The owner's handle on its launcher.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
+
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::protocol::Launch;
+use crate::sys::Solo;
 use crate::{entry, wire};
 
 /// Names the `fumehood` binary, for a program that has this crate in a shared library.
 const BINARY: &str = "FUMEHOOD_BINARY";
 
+/// What `ps` shows for the launcher and each init.
+const TITLE: &str = "fumehood-init";
+
 /// A running launcher. It lives as long as this process does.
 #[derive(Debug)]
 pub struct Launcher {
-    process: Child,
+    process: Pid,
     socket: OwnedFd,
 }
 
@@ -23,15 +32,10 @@ impl Launcher {
     /// Starts a launcher without waiting for it. With these options the standard library uses
     /// `posix_spawn`, whose cost does not grow with this process.
     pub fn start() -> io::Result<Self> {
-        if entry::is_set_id() {
-            return Err(io::Error::other("a set-user-id program cannot start sandboxes"));
-        }
-        let (socket, theirs) = wire::pair()?;
-        // It needs what the loader needed to start us, and what `busctl` needs to find systemd.
-        let needed = std::env::vars_os()
-            .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"LD_") || name == "XDG_RUNTIME_DIR");
+        let (socket, theirs) = sockets()?;
+        let needed = std::env::vars_os().filter(|(name, _)| is_needed(name));
         let process = Command::new(executable()?)
-            .arg0("fumehood-init")
+            .arg0(TITLE)
             .env_clear()
             .envs(needed)
             .env(entry::MARKER, std::process::id().to_string())
@@ -39,12 +43,33 @@ impl Launcher {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()?;
+        Ok(Self { process: Pid::from_child(&process), socket })
+    }
+
+    /// Starts a launcher by forking, which saves loading the program again. It is for the first line of
+    /// `main`, where there is one thread and nothing private in memory but the arguments and the environment.
+    pub fn fork() -> io::Result<Self> {
+        let (solo, (socket, theirs), owner) = (Solo::prove()?, sockets()?, std::process::id().to_string());
+        let become_launcher = || {
+            let null = std::fs::OpenOptions::new().read(true).write(true).open("/dev/null")?;
+            rustix::stdio::dup2_stdin(&theirs)?;
+            rustix::stdio::dup2_stdout(&null)?;
+            rustix::stdio::dup2_stderr(&null)?;
+            entry::forget_invocation(solo, TITLE, is_needed)
+        };
+        let process = solo.fork(|| become_launcher().map_or(125, |()| super::main(owner.as_ref())))?;
+        super::send_to_another_core(process);
         Ok(Self { process, socket })
     }
 
     /// Whether it is still there to serve.
-    pub fn is_alive(&mut self) -> bool {
-        matches!(self.process.try_wait(), Ok(None))
+    pub fn is_alive(&self) -> bool {
+        // The socket decides, since a program that collects every child may have collected this one.
+        let is_open = rustix::net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT) == Err(Errno::AGAIN);
+        if !is_open {
+            waitpid(Some(self.process), WaitOptions::NOHANG).ok();
+        }
+        is_open
     }
 
     /// Asks for a sandbox, and returns the control socket on which the answers come.
@@ -53,6 +78,18 @@ impl Launcher {
         wire::send(&self.socket, launch, &[theirs.as_fd()])?;
         Ok(control)
     }
+}
+
+fn sockets() -> io::Result<(OwnedFd, OwnedFd)> {
+    if entry::is_set_id() {
+        return Err(io::Error::other("a set-user-id program cannot start sandboxes"));
+    }
+    wire::pair()
+}
+
+/// The launcher needs what the loader needed to start us, and what `busctl` needs to find systemd.
+fn is_needed(variable: &OsStr) -> bool {
+    variable.as_encoded_bytes().starts_with(b"LD_") || variable == "XDG_RUNTIME_DIR"
 }
 
 fn executable() -> io::Result<PathBuf> {

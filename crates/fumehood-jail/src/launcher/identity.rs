@@ -11,13 +11,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{CWD, fstat};
-use rustix::process::{Pid, Signal, WaitOptions, getegid, geteuid, kill_process, waitpid};
+use rustix::process::{Pid, getegid, geteuid};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::failure::{Context, Result, Stage};
 use crate::init::{HostUser, clone_tree, mount_flags};
 use crate::plan::{Access, GUEST_ID};
-use crate::sys::{self, Solo};
+use crate::sys;
 
 /// The first lies in a range that systemd leaves unassigned. The second, `nobody`, is for containers.
 const UNPRIVILEGED_IDS: [u32; 2] = [2_000_001_000, 65_534];
@@ -60,23 +60,21 @@ impl Identity {
         write_maps(init, (GUEST_ID, GUEST_ID), host).at(Stage::Namespaces, "map the guest's user")
     }
 
+    fn idmap(&mut self, owner: (u32, u32), stranger: u32) -> io::Result<&OwnedFd> {
+        Ok(match self.idmaps.entry(owner) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => slot.insert(user_namespace(owner, (stranger, stranger))?),
+        })
+    }
+
     /// A detached mount of `source` on which the guest is its owner, if init cannot open it so itself.
-    pub(super) fn open_as_owner(
-        &mut self,
-        solo: Solo,
-        source: &Path,
-        access: Access,
-    ) -> Result<Option<OwnedFd>> {
+    pub(super) fn open_as_owner(&mut self, source: &Path, access: Access) -> Result<Option<OwnedFd>> {
         let (Some(stranger), Access::Read | Access::Write) = (self.stranger, access) else { return Ok(None) };
         let tree = clone_tree(CWD, source).step(format_args!("open {source:?}"))?;
         let stat = fstat(&tree).step(format_args!("examine {source:?}"))?;
-        let idmap = match self.idmaps.entry((stat.st_uid, stat.st_gid)) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(slot) => {
-                let made = user_namespace(solo, *slot.key(), (stranger, stranger));
-                slot.insert(made.at(Stage::Namespaces, "make a user namespace")?)
-            }
-        };
+        let idmap = self
+            .idmap((stat.st_uid, stat.st_gid), stranger)
+            .at(Stage::Namespaces, "make a user namespace")?;
         let set =
             |idmap, recursive| sys::set_mount_attributes(tree.as_fd(), mount_flags(access), idmap, recursive);
         // A mount beneath it may be of a kind that cannot be mapped.
@@ -104,21 +102,11 @@ fn write_maps(pid: Pid, inside: (u32, u32), outside: (u32, u32)) -> io::Result<(
     fs::write(format!("/proc/{pid}/gid_map"), format!("{} {} 1", inside.1, outside.1))
 }
 
-/// A user namespace can only be made along with a process, which is of no use once it is open.
-fn user_namespace(solo: Solo, inside: (u32, u32), outside: (u32, u32)) -> io::Result<OwnedFd> {
-    let (reader, writer) = io::pipe()?;
-    let holder = solo.clone_into(libc::CLONE_NEWUSER, None, || {
-        // Waits for the kill below or, should the launcher die first, for end of file.
-        rustix::stdio::dup2_stdin(&reader).ok();
-        solo.close_others(&[]).ok();
-        rustix::io::read(io::stdin(), &mut [0]).map_or(1, |_| 0)
-    })?;
-    let opened = write_maps(holder, inside, outside)
-        .and_then(|()| File::open(format!("/proc/{}/ns/user", holder.as_raw_nonzero())));
-    drop(writer);
-    kill_process(holder, Signal::KILL)?;
-    waitpid(Some(holder), WaitOptions::empty())?;
-    Ok(opened?.into())
+fn user_namespace(inside: (u32, u32), outside: (u32, u32)) -> io::Result<OwnedFd> {
+    // The launcher collects it along with its inits.
+    let holder = sys::zombie_in_user_namespace()?;
+    write_maps(holder, inside, outside)?;
+    Ok(File::open(format!("/proc/{}/ns/user", holder.as_raw_nonzero()))?.into())
 }
 
 #[cfg(test)]

@@ -3,28 +3,32 @@
 
 mod client;
 mod identity;
+mod newborn;
 
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{Shutdown, shutdown};
-use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitOptions, getppid, pidfd_open, pidfd_send_signal, waitpid,
-};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, getppid, pidfd_open, pidfd_send_signal};
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 pub use self::client::Launcher;
 use self::identity::Identity;
+use self::newborn::{Newborn, Released};
 use crate::cgroup::{Cgroups, Hierarchy};
-use crate::failure::{Context, Result, Stage};
-use crate::init::{self, Briefing};
+use crate::failure::{Context, Result};
 use crate::plan::{Node, Plan};
 use crate::protocol::{Launch, Launched};
 use crate::sys::{self, Solo};
 use crate::{ledger, wire};
+
+/// How long an init that was cloned ahead of need waits for it.
+const SPARE_LIFE: Duration = Duration::from_millis(500);
 
 /// The whole life of the launcher. Its socket to the owner is standard input.
 pub(crate) fn main(owner: &OsStr) -> i32 {
@@ -46,22 +50,34 @@ pub(crate) fn main(owner: &OsStr) -> i32 {
     }
 }
 
+/// Gets a new child running beside us. The scheduler often queues it behind us instead, though a core is
+/// idle, and then the work that was meant to overlap is done in turn.
+fn send_to_another_core(child: Pid) {
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let mut others = allowed;
+    others.unset(sched_getcpu());
+    if sched_setaffinity(Some(child), &others).is_ok() {
+        sched_setaffinity(Some(child), &allowed).ok();
+    }
+}
+
 /// A sandbox that the owner may not have cleaned up yet.
 struct Ward {
     record: PathBuf,
-    /// Init's pidfd, while it lives.
-    init: Option<OwnedFd>,
+    /// While it lives.
+    init: Option<Released>,
     confined: bool,
 }
 
 struct Server {
     solo: Solo,
-    owner: Pid,
     owner_fd: OwnedFd,
     identity: Identity,
     hierarchy: Hierarchy,
     asked_systemd: bool,
     wards: Vec<Ward>,
+    spare: Option<Newborn>,
+    last_launch: Option<Instant>,
 }
 
 impl Server {
@@ -78,28 +94,46 @@ impl Server {
         // While the owner is still our parent, its id cannot have gone to another process.
         (getppid() == Some(owner)).then_some(()).ok_or(io::ErrorKind::NotFound).step("watch the owner")?;
         let (identity, hierarchy) = (Identity::discover(), Hierarchy::discover(owner));
-        Ok(Self { solo, owner, owner_fd, identity, hierarchy, asked_systemd: false, wards: Vec::new() })
+        Ok(Self {
+            solo,
+            owner_fd,
+            identity,
+            hierarchy,
+            asked_systemd: false,
+            wards: Vec::new(),
+            spare: None,
+            last_launch: None,
+        })
     }
 
     /// Serves until the owner is gone.
     fn serve(&mut self) {
         let socket = rustix::stdio::stdin();
+        if rustix::io::ioctl_fionread(socket) == Ok(0) {
+            // The owner is still making its first plan.
+            self.make_spare();
+        }
         loop {
-            let inits = self.wards.iter().filter_map(|ward| ward.init.as_ref().map(AsFd::as_fd));
+            let inits =
+                self.wards.iter().filter_map(|ward| ward.init.as_ref().map(|init| init.pidfd.as_fd()));
             let watched = [self.owner_fd.as_fd(), socket].into_iter().chain(inits);
             let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-            if retry_on_intr(|| poll(&mut fds, None)).is_err() {
-                return;
-            }
+            let patience = self.spare.as_ref().and_then(|_| Timespec::try_from(SPARE_LIFE).ok());
+            let Ok(events) = retry_on_intr(|| poll(&mut fds, patience.as_ref())) else { return };
             let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
             let [false, requested, ended @ ..] = &ready[..] else { return };
             let living = self.wards.iter_mut().filter(|ward| ward.init.is_some());
             living.zip(ended).filter(|(_, ended)| **ended).for_each(|(ward, _)| ward.init = None);
+            if events == 0 {
+                self.spare = None;
+            }
             while sys::reap().is_some() {}
             if *requested {
                 match wire::receive(socket) {
-                    Ok((launch, fds)) => {
-                        fds.into_iter().take(1).for_each(|control| self.launch(&launch, control))
+                    Ok((launch, mut fds)) => {
+                        if let Some(control) = fds.pop() {
+                            self.launch(launch, control)
+                        }
                     }
                     Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return,
                     // The owner sees the control socket close.
@@ -110,86 +144,65 @@ impl Server {
         }
     }
 
-    fn launch(&mut self, launch: &Launch, control: OwnedFd) {
-        let started = match &launch.plan {
-            Some(plan) => self.start_confined(plan, &launch.record, &control),
-            None => self.start_unconfined(&control),
-        };
-        let init = started.inspect_err(|failure| {
+    fn launch(&mut self, Launch { record, plan }: Launch, control: OwnedFd) {
+        let confined = plan.is_some();
+        let init = self.start(plan, &record, &control).inspect_err(|failure| {
             wire::send(&control, &Launched::Err(failure.clone()), &[]).ok();
             shutdown(&control, Shutdown::Both).ok();
         });
-        self.wards.push(Ward {
-            record: launch.record.clone(),
-            init: init.ok(),
-            confined: launch.plan.is_some(),
-        });
-    }
-
-    /// Clones an init that builds `plan` once it is briefed, and returns its pid and the briefing socket.
-    fn clone_init(
-        &self,
-        plan: Option<&Plan>,
-        control: &OwnedFd,
-        cgroups: &Cgroups,
-    ) -> Result<(Pid, OwnedFd)> {
-        let (ours, theirs) = wire::pair().step("make a socket")?;
-        let namespaces = plan.map_or(0, |_| libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS);
-        let (solo, owner, birthplace) = (self.solo, self.owner_fd.as_fd(), cgroups.birthplace()?);
-        let child = || match solo.close_others(&[control.as_raw_fd(), owner.as_raw_fd(), theirs.as_raw_fd()])
+        self.wards.push(Ward { record, init: init.ok(), confined });
+        // A second sandbox soon after the first means that more are likely.
+        if confined
+            && self.last_launch.replace(Instant::now()).is_some_and(|last| last.elapsed() < SPARE_LIFE)
         {
-            Ok(()) => init::main(solo, plan, control.as_fd(), owner, theirs),
-            Err(_) => 125,
+            self.make_spare();
+        }
+    }
+
+    /// Clones an init ahead of need, so that its network namespace is ready by then. With version 2
+    /// cgroups there is none, because an init is cloned straight into its own.
+    fn make_spare(&mut self) {
+        if self.spare.is_none() && !self.hierarchy.unified {
+            self.spare = self.clone_init(true, &Cgroups::default()).ok();
+        }
+    }
+
+    fn clone_init(&self, confined: bool, cgroups: &Cgroups) -> Result<Newborn> {
+        Newborn::clone(self.solo, self.owner_fd.as_fd(), confined.then_some(&self.identity), cgroups)
+    }
+
+    fn start(&mut self, plan: Option<Plan>, record: &Path, control: &OwnedFd) -> Result<Released> {
+        let Some(plan) = plan else {
+            let init = self.clone_init(false, &Cgroups::default())?;
+            init.brief(None, control, &[])?;
+            return init.release(control, Cgroups::default());
         };
-        let pid = solo.clone_into(namespaces, birthplace.as_ref().map(AsFd::as_fd), child);
-        let stage = if plan.is_some() { Stage::Namespaces } else { Stage::Other };
-        Ok((pid.at(stage, "start the sandbox's first process")?, ours))
-    }
-
-    fn start_unconfined(&self, control: &OwnedFd) -> Result<OwnedFd> {
-        let (pid, socket) = self.clone_init(None, control, &Cgroups::default())?;
-        announce(pid, control, &socket, Briefing::default(), &[])
-    }
-
-    fn start_confined(&mut self, plan: &Plan, record: &Path, control: &OwnedFd) -> Result<OwnedFd> {
         if plan.limits.ask_systemd && !std::mem::replace(&mut self.asked_systemd, true) {
-            self.hierarchy.improve_through_systemd(self.owner);
+            self.hierarchy.improve_through_systemd();
         }
         let make_cgroups = |hierarchy| Cgroups::create(hierarchy, record, &plan.limits);
         let early = self.hierarchy.unified.then(|| make_cgroups(&self.hierarchy)).transpose()?;
-        let (pid, socket) = self.clone_init(Some(plan), control, &early.clone().unwrap_or_default())?;
-        // Init makes its network namespace meanwhile, which is the slowest step of all.
-        let prepare = || {
-            self.identity.map(pid)?;
-            let cgroups = early.map_or_else(|| make_cgroups(&self.hierarchy), Ok)?;
-            let doors = cgroups.doors()?;
-            let mut trees = Vec::new();
-            for (index, entry) in plan.root.iter().enumerate() {
-                if let Node::Host { source, access } = &entry.node {
-                    trees.extend(
-                        self.identity.open_as_owner(self.solo, source, *access)?.map(|tree| (index, tree)),
-                    );
-                }
+
+        let spare = self.spare.take().filter(Newborn::is_alive);
+        let init = spare.map_or_else(|| self.clone_init(true, &early.clone().unwrap_or_default()), Ok)?;
+        send_to_another_core(init.pid);
+        let mut trees = Vec::new();
+        for (index, entry) in plan.root.iter().enumerate() {
+            if let Node::Host { source, access } = &entry.node {
+                trees.extend(self.identity.open_as_owner(source, *access)?.map(|tree| (index, tree)));
             }
-            let briefing = Briefing { cgroups, user: self.identity.user(), trees: trees.len() };
-            let pidfd = announce(pid, control, &socket, briefing, &doors)?;
-            for (index, tree) in trees {
-                // If init has failed already, it has told the owner why.
-                wire::send(&socket, &index, &[tree.as_fd()]).ok();
-            }
-            Ok(pidfd)
-        };
-        prepare().inspect_err(|_| {
-            rustix::process::kill_process(pid, Signal::KILL).ok();
-            waitpid(Some(pid), WaitOptions::empty()).ok();
-        })
+        }
+        init.brief(Some((&plan, self.identity.user())), control, &trees)?;
+        // Init builds its root meanwhile.
+        init.release(control, early.map_or_else(|| make_cgroups(&self.hierarchy), Ok)?)
     }
 
     /// Ends every sandbox and removes what it left.
     fn clean_up(self) {
+        drop(self.spare);
         // An unconfined init must end its processes itself, and does when it sees the owner go.
         for init in self.wards.iter().filter(|ward| ward.confined).filter_map(|ward| ward.init.as_ref()) {
-            pidfd_send_signal(init, Signal::KILL).ok();
+            pidfd_send_signal(&init.pidfd, Signal::KILL).ok();
         }
         while rustix::process::wait(WaitOptions::empty()).is_ok() {}
         for ward in self.wards {
@@ -197,20 +210,4 @@ impl Server {
             ledger::settle(&ward.record).ok();
         }
     }
-}
-
-/// Tells the owner of init, and then lets init go on. In that order, so that their answers cannot cross.
-fn announce(
-    pid: Pid,
-    control: &OwnedFd,
-    init: &OwnedFd,
-    briefing: Briefing,
-    doors: &[OwnedFd],
-) -> Result<OwnedFd> {
-    let pidfd = pidfd_open(pid, PidfdFlags::empty()).step("watch the sandbox's first process")?;
-    wire::send(control, &Launched::Ok(briefing.cgroups.clone()), &[pidfd.as_fd()])
-        .step("answer the owner")?;
-    let doors: Vec<_> = doors.iter().map(AsFd::as_fd).collect();
-    wire::send(init, &briefing, &doors).step("brief the sandbox's first process")?;
-    Ok(pidfd)
 }

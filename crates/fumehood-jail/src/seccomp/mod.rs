@@ -110,19 +110,52 @@ fn ranges(options: Options) -> Vec<(u32, Verdict)> {
     ranges
 }
 
-fn search(ranges: &[(u32, Verdict)]) -> Vec<sock_filter> {
-    let (below, above) = ranges.split_at(ranges.len() / 2);
-    let (boundary, verdict) = &above[0];
-    if below.is_empty() {
-        return verdict.compile();
+/// Writes a program from its end to its start, so that every jump's target is known when the jump is written.
+/// A place is its distance from the end.
+#[derive(Default)]
+struct Assembler {
+    reversed: Vec<sock_filter>,
+    /// Where each verdict was last written. Sharing them halves the program.
+    written: Vec<(Verdict, usize)>,
+}
+
+/// A conditional jump spans at most 255 instructions. The margin is for a trampoline put in between.
+const REACH: usize = 250;
+
+impl Assembler {
+    fn prepend(&mut self, code: &[sock_filter]) -> usize {
+        self.reversed.extend(code.iter().rev());
+        self.reversed.len()
     }
-    let below = search(below);
-    // A conditional jump spans at most 255 instructions.
-    let branch = match below.len() {
-        near @ ..=255 => vec![jump(BPF_JGE, *boundary, near, 0)],
-        far => vec![jump(BPF_JGE, *boundary, 0, 1), jump(BPF_JA, far as u32, 0, 0)],
-    };
-    [branch, below, search(above)].concat()
+
+    fn distance(&self, place: usize) -> usize {
+        self.reversed.len() - place
+    }
+
+    fn verdict(&mut self, verdict: &Verdict) -> usize {
+        match self.written.iter().rfind(|(known, _)| known == verdict) {
+            Some(&(_, place)) if self.distance(place) < REACH => place,
+            _ => {
+                let place = self.prepend(&verdict.compile());
+                self.written.push((verdict.clone(), place));
+                place
+            }
+        }
+    }
+
+    fn search(&mut self, ranges: &[(u32, Verdict)]) -> usize {
+        let (below, above) = ranges.split_at(ranges.len() / 2);
+        let (boundary, verdict) = &above[0];
+        if below.is_empty() {
+            return self.verdict(verdict);
+        }
+        let [above, below] =
+            [self.search(above), self.search(below)].map(|place| match self.distance(place) {
+                ..REACH => place,
+                far => self.prepend(&[jump(BPF_JA, far as u32, 0, 0)]),
+            });
+        self.prepend(&[jump(BPF_JGE, *boundary, self.distance(above), self.distance(below))])
+    }
 }
 
 /// The program for a guest.
@@ -130,7 +163,10 @@ pub(crate) fn filter(options: Options) -> Vec<sock_filter> {
     // Another architecture numbers its calls differently. x32 shares ours, with numbers that are unknown.
     let native =
         [load(ARCH), jump(BPF_JEQ, ARCHITECTURE, 1, 0), finish(libc::SECCOMP_RET_KILL_PROCESS), load(NUMBER)];
-    [native.to_vec(), search(&ranges(options))].concat()
+    let mut assembler = Assembler::default();
+    assembler.search(&ranges(options));
+    assembler.prepend(&native);
+    assembler.reversed.into_iter().rev().collect()
 }
 
 #[cfg(test)]

@@ -142,7 +142,7 @@ impl Run {
             _ if exit.ordered => expired.then_some(Limit::Timeout),
             _ if exit.status.success() => None,
             Some(SIGXCPU) => Some(Limit::Cpu),
-            _ => self.core.backend().pressure().await.blame(self.before),
+            _ => self.core.backend().blame(self.before).await,
         };
         Ok(self.finish(exit, limit).await)
     }

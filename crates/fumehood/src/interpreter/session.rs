@@ -174,7 +174,7 @@ impl Session {
         let failed = !matches!(&end, End::Done(done) if done.error.is_none());
         let limit = match stop {
             Some(stop) => (stop == Stop::Timeout).then_some(Limit::Timeout),
-            None if failed => core.backend().pressure().await.blame(before),
+            None if failed => core.backend().blame(before).await,
             None => None,
         };
         let state = match end {

@@ -93,7 +93,7 @@ impl Worker {
                 format_args!("{program} is not on the guest's PATH"),
                 "install it on the host",
             )),
-            Err(status) => match core.backend().pressure().await.blame(before) {
+            Err(status) => match core.backend().blame(before).await {
                 Some(limit) => {
                     Err(Error::config(step, core.limit_error(limit, None).message, "raise that limit"))
                 }

@@ -11,6 +11,8 @@ use std::fmt;
 
 use futures_lite::future::Boxed;
 
+#[cfg(target_os = "linux")]
+pub use self::supervised::fork_launcher;
 use crate::backend::{Backend, Environment, Facts};
 use crate::{Error, ForwardEnv, Result, SandboxConfigData};
 

@@ -1,7 +1,6 @@
 """Compiles and runs a cell, and describes its failure without any frame of ours."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -63,8 +62,7 @@ class Compiler:
         """Only a line that Python rejects is taken for an escape, so one inside a string stays text."""
         while True:
             try:
-                tree: ast.Module = compile("".join(lines), name, "exec", ast.PyCF_ONLY_AST, True)
-                return tree
+                return ast.parse("".join(lines), name)
             except SyntaxError as error:
                 if not (self._escapes and _rewrite_escape(lines, (error.lineno or 0) - 1)):
                     raise
@@ -134,6 +132,8 @@ def _hide_ours(report: TracebackException) -> None:
     pending = [report]
     while pending:
         current = pending.pop()
-        current.stack = StackSummary(frame for frame in current.stack if not frame.filename.startswith("<_fumehood"))
+        current.stack = StackSummary(
+            frame for frame in current.stack if not frame.filename.startswith("<_fumehood")
+        )
         related = [current.__cause__, current.__context__, *(getattr(current, "exceptions", None) or ())]
         pending.extend(other for other in related if other is not None)

@@ -19,7 +19,9 @@ def restricted_builtins(modules: list[str], extra: list[str]) -> dict[str, Any]:
         raise ValueError(f"allowed_builtins names {unknown[0]!r}, which is not a builtin")
     packages = {name.partition(".")[0] for name in modules}
 
-    def guarded_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def guarded_import(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
         # C code that imports on a cell's behalf, as `strptime` does, comes here too. It passes an empty
         # list, which no statement does.
         is_from_c = fromlist == [] and globals is not None
@@ -28,6 +30,8 @@ def restricted_builtins(modules: list[str], extra: list[str]) -> dict[str, Any]:
         allowed = ", ".join(sorted(packages)) or "none"
         raise ImportError(f"Import of {name!r} is not allowed. Allowed modules: {allowed}", name=name)
 
-    exceptions = [name for name, value in every.items() if isinstance(value, type) and issubclass(value, BaseException)]
+    exceptions = [
+        name for name, value in every.items() if isinstance(value, type) and issubclass(value, BaseException)
+    ]
     names = [*USUAL.split(), *FOR_CLASSES.split(), *exceptions, *extra, "display"]
     return {**{name: every[name] for name in names}, "__import__": guarded_import}

@@ -33,7 +33,9 @@ class Builtins:
 
     def undo_changes(self) -> None:
         now = vars(builtins)
-        self._changes = {name: now[name] for name, real in self._real.items() if now.get(name, real) is not real}
+        self._changes = {
+            name: now[name] for name, real in self._real.items() if now.get(name, real) is not real
+        }
         now.update(self._real)
 
     def apply_changes(self) -> None:
@@ -62,7 +64,9 @@ class Runner:
         if restriction is not None:
             from .restricted import restricted_builtins
 
-            self.namespace["__builtins__"] = restricted_builtins(restriction["modules"], restriction["builtins"])
+            self.namespace["__builtins__"] = restricted_builtins(
+                restriction["modules"], restriction["builtins"]
+            )
         sys.meta_path.insert(0, AfterImport())
         sys.argv = [""]
         if settings["namespace"] is not None:
@@ -110,16 +114,24 @@ class Runner:
     def _reply(self, cell: str, value: str | None, error: BaseException | None) -> None:
         self.channel.listen_for_interrupts()
         self.streams.restore()
-        described = None if error is None else {key: self._shorten(text) for key, text in cells.describe(error).items()}
+        described = (
+            None
+            if error is None
+            else {key: self._shorten(text) for key, text in cells.describe(error).items()}
+        )
         if error is not None:
             # Its frames would keep all the failed cell's locals alive.
             error.__traceback__ = None
         was_too_large, self.was_too_large = self.was_too_large, self.rollback and self.standby.is_too_large()
         if self.was_too_large and not was_too_large:
-            self.warnings.append("Variables take over half of the memory limit, so a crash now would lose them.")
+            self.warnings.append(
+                "Variables take over half of the memory limit, so a crash now would lose them."
+            )
         warnings, self.warnings = self.warnings[:32], []
         peak_memory = getrusage(RUSAGE_SELF).ru_maxrss * 1024
-        self.channel.send("done", id=cell, value=value, error=described, warnings=warnings, peak_memory=peak_memory)
+        self.channel.send(
+            "done", id=cell, value=value, error=described, warnings=warnings, peak_memory=peak_memory
+        )
 
     def _keep_standby(self, after: str) -> None:
         self.standby.dismiss()
@@ -178,7 +190,10 @@ class AfterImport:
     """Adapts a few packages to cells, if and when they are imported."""
 
     def __init__(self) -> None:
-        self._hooks: dict[str, Callable[[Any], None]] = {"matplotlib": _use_our_backend, "multiprocessing": _prefer_fork}
+        self._hooks: dict[str, Callable[[Any], None]] = {
+            "matplotlib": _use_our_backend,
+            "multiprocessing": _prefer_fork,
+        }
         for name in self._hooks.keys() & sys.modules.keys():
             self._hooks.pop(name)(sys.modules[name])
 

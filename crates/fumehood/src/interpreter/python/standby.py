@@ -103,7 +103,11 @@ class _Disguise:
         self._apply(*self._was)
 
     def _apply(self, name: bytes, arguments: bytes, score: bytes) -> None:
-        for file, data, offset in (("comm", name, 0), ("mem", arguments, self._arguments), ("oom_score_adj", score, 0)):
+        for file, data, offset in (
+            ("comm", name, 0),
+            ("mem", arguments, self._arguments),
+            ("oom_score_adj", score, 0),
+        ):
             with contextlib.suppress(OSError):
                 fd = os.open(f"/proc/self/{file}", os.O_WRONLY)
                 try:
@@ -123,7 +127,11 @@ def _read(file: str) -> bytes:
 
 def _other_threads() -> list[str]:
     threading = sys.modules.get("threading")
-    return [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()] if threading else []
+    return (
+        [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]
+        if threading
+        else []
+    )
 
 
 def recover(parked: list[descriptors.Parked], threads: list[str]) -> list[str]:
@@ -167,7 +175,11 @@ def _settle_workers() -> None:
         ("concurrent.futures.process", "ProcessPoolExecutor", mark_broken),
         ("multiprocessing.pool", "Pool", lambda pool: setattr(pool, "_state", "TERMINATE")),
     ]
-    classes = {getattr(sys.modules[module], name, None): remedy for module, name, remedy in remedies if module in sys.modules}
+    classes = {
+        getattr(sys.modules[module], name, None): remedy
+        for module, name, remedy in remedies
+        if module in sys.modules
+    }
     kinds = tuple(kind for kind in classes if isinstance(kind, type))
     for value in gc.get_objects() if kinds else ():
         if issubclass(type(value), kinds):

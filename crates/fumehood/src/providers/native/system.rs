@@ -19,7 +19,7 @@ const SUPPORT: &[&str] = &[
     "/etc/pki/ca-trust", "/etc/pki/java", "/etc/pki/tls/certs", "/etc/pki/tls/cert.pem",
     "/etc/pki/tls/openssl.cnf", "/etc/crypto-policies", "/var/lib/ca-certificates",
     // Tables that the C library and standard libraries consult.
-    "/etc/localtime", "/etc/timezone", "/etc/os-release", "/etc/mime.types", "/etc/protocols", "/etc/services",
+    "/etc/localtime", "/etc/os-release", "/etc/mime.types", "/etc/protocols", "/etc/services",
     // Fonts and documents.
     "/etc/fonts", "/var/cache/fontconfig", "/etc/texmf", "/var/lib/texmf", "/var/lib/ghostscript",
     "/etc/libreoffice", "/etc/matplotlibrc", "/etc/chromium.d",
@@ -30,7 +30,7 @@ const SUPPORT: &[&str] = &[
 ];
 
 /// Folders of `/etc` whose names end in a version.
-const VERSIONED: [&str; 3] = ["java", "python3.", "ImageMagick-"];
+const VERSIONED: [&str; 2] = ["java", "ImageMagick-"];
 
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 
@@ -47,7 +47,8 @@ pub(super) fn entries() -> Vec<Entry> {
 }
 
 fn entry(path: PathBuf, access: Access) -> Option<Entry> {
-    let source = path.canonicalize().ok()?;
+    let source =
+        if path.symlink_metadata().ok()?.is_symlink() { path.canonicalize().ok()? } else { path.clone() };
     let is_program = |path: &Path| PROGRAMS.iter().any(|folder| path.starts_with(folder));
     let node = if source != path && is_program(&source) {
         Node::Link(source)

@@ -8,6 +8,7 @@ mod socket;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use fumehood_jail::protocol::{self, Gauges, Launch, Launched, Ready, Report, Request, Streams};
@@ -27,9 +28,17 @@ static LAUNCHER: Mutex<Option<Launcher>> = Mutex::new(None);
 /// Calls `then` with this process's launcher, started if need be. Starting does not wait for it.
 pub(super) fn with_launcher<T>(then: impl FnOnce(&Launcher) -> io::Result<T>) -> Result<T> {
     let mut slot = lock(&LAUNCHER);
-    let running = slot.take().and_then(|mut launcher| launcher.is_alive().then_some(launcher));
+    let running = slot.take().filter(Launcher::is_alive);
     let used = running.map_or_else(Launcher::start, Ok).and_then(|launcher| then(slot.insert(launcher)));
     used.map_err(|error| Error::provider("start the sandbox launcher", error))
+}
+
+/// Starts the launcher by forking, which is a millisecond quicker. It is for the first line of the
+/// `fumehood` binary's `main`, and is no part of the public interface.
+#[doc(hidden)]
+pub fn fork_launcher() {
+    // If this fails, the usual way is tried when a sandbox needs it, and reports what is wrong.
+    *lock(&LAUNCHER) = Launcher::fork().ok();
 }
 
 pub(super) struct Supervised {
@@ -37,6 +46,7 @@ pub(super) struct Supervised {
     /// Init's pidfd.
     init: OwnedFd,
     confined: bool,
+    has_run: AtomicBool,
     cgroups: Cgroups,
     lease: Lease,
 }
@@ -55,7 +65,8 @@ impl Supervised {
         let (launched, mut fds) = control.receive::<Launched>().await.map_err(lost)?;
         let cgroups = launched.map_err(super::native::explain)?;
         let init = fds.pop().ok_or_else(|| lost(io::ErrorKind::InvalidData.into()))?;
-        let this = Self { control, init, confined: launch.plan.is_some(), cgroups, lease };
+        let this =
+            Self { control, init, confined: launch.plan.is_some(), has_run: false.into(), cgroups, lease };
         let (ready, _) = this.control.receive::<Ready>().await.map_err(lost)?;
         Ok((this, ready.map_err(super::native::explain)?))
     }
@@ -98,6 +109,7 @@ impl Backend for Supervised {
         let Spec { program, args, env, cwd, channel, .. } = spec;
         let spawn = protocol::Spawn { program, args, env: env.into_iter().collect(), cwd, streams, channel };
         let step = "start a command";
+        self.has_run.store(true, Ordering::Relaxed);
         let (started, fds, job) = self.ask::<protocol::Started>(step, &Request::Spawn(spawn)).await?;
         match started {
             Ok(()) => process::assemble(job, fds, streams, channel)
@@ -120,17 +132,26 @@ impl Backend for Supervised {
     }
 
     async fn pressure(&self) -> Pressure {
-        if !self.confined {
+        if !self.has_run.load(Ordering::Relaxed) {
             return Pressure::default();
         }
-        let polled = self.ask::<Gauges>("read the gauges", &Request::Gauges).await;
-        let (polled, counted) =
-            (polled.map(|(gauges, ..)| gauges).unwrap_or_default(), self.cgroups.gauges());
-        Pressure {
-            memory_kills: polled.memory_kills + counted.memory_kills,
-            process_refusals: polled.process_refusals + counted.process_refusals,
-            disk_full: polled.scratch_full,
+        let mut gauges = vec![self.cgroups.gauges()];
+        if self.confined && !(self.cgroups.limit_memory() && self.cgroups.limit_processes()) {
+            gauges
+                .extend(self.ask::<Gauges>("read the gauges", &Request::Gauges).await.map(|answer| answer.0));
         }
+        Pressure {
+            memory_kills: gauges.iter().map(|gauges| gauges.memory_kills).sum(),
+            process_refusals: gauges.iter().map(|gauges| gauges.process_refusals).sum(),
+        }
+    }
+
+    async fn is_full(&self) -> bool {
+        self.confined
+            && self
+                .ask::<Gauges>("read the gauges", &Request::Gauges)
+                .await
+                .is_ok_and(|answer| answer.0.scratch_full)
     }
 
     fn keep_workspace(&self) -> Result<()> {

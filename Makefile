@@ -1,0 +1,50 @@
+# `make test` needs Rust, Python 3.9 or later, and the programs that scripts/system-packages lists.
+# It installs the rest under target/.
+
+VENV := $(CURDIR)/target/venv
+# The system's own Python, where there is one, because every user can read it.
+PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
+
+export FUMEHOOD_TEST_PYTHON := $(VENV)/bin/python
+export FUMEHOOD_STATE_DIR := $(CURDIR)/target/state
+
+.PHONY: test test-rust test-unprivileged test-install lint format bench
+
+test: test-rust test-unprivileged
+
+test-rust: $(VENV)/.ready
+	if cargo nextest --version >/dev/null 2>&1; then cargo nextest run --workspace --locked; \
+	else cargo test --workspace --locked --tests; fi
+	cargo test --workspace --locked --doc
+	cargo run --quiet --locked --package fumehood --example hello
+
+# As root, runs the suite again as an ordinary user.
+test-unprivileged: $(VENV)/.ready
+	scripts/test-unprivileged
+
+# Installs the last commit as users do, outside the checkout.
+test-install: $(VENV)/.ready
+	scripts/test-install
+
+lint: $(VENV)/.ready
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- --deny warnings
+	RUSTDOCFLAGS='--deny warnings' cargo doc --workspace --no-deps --locked
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+format: $(VENV)/.ready
+	cargo fmt --all
+	$(VENV)/bin/ruff check --fix-only --quiet
+	$(VENV)/bin/ruff format --quiet
+
+bench: $(VENV)/.ready
+	cargo build --release --locked
+	FUMEHOOD_BINARY=$(CURDIR)/target/release/fumehood $(VENV)/bin/python bench/run.py $(ROWS)
+
+$(VENV)/.ready: requirements-dev.txt scripts/system-packages
+	scripts/system-packages
+	$(PYTHON) -m venv --clear $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement requirements-dev.txt
+	touch $@

@@ -1,0 +1,99 @@
+//! An init between its clone and its release to the owner.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+};
+
+use super::identity::Identity;
+use crate::failure::{Context, Result, Stage};
+use crate::init::{self, Briefing, HostUser};
+use crate::protocol::Launched;
+use crate::sys::Solo;
+use crate::{Cgroups, Plan, wire};
+
+/// An init that the owner has been told of.
+pub(super) struct Released {
+    pub(super) pidfd: OwnedFd,
+    /// Whoever lets go of a mount namespace last waits for the kernel to take it down. Holding it makes that
+    /// us, and not init while the owner waits for its exit.
+    _mounts: Option<File>,
+}
+
+/// Dropping it before its release ends the process.
+pub(super) struct Newborn {
+    pub(super) pid: Pid,
+    pidfd: OwnedFd,
+    socket: OwnedFd,
+    mounts: Option<File>,
+    released: bool,
+}
+
+impl Newborn {
+    /// With an identity, it is cloned into namespaces of its own.
+    pub(super) fn clone(
+        solo: Solo,
+        owner: BorrowedFd<'_>,
+        identity: Option<&Identity>,
+        cgroups: &Cgroups,
+    ) -> Result<Self> {
+        let (socket, theirs) = wire::pair().step("make a socket")?;
+        let namespaces = identity.map_or(0, |_| libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS);
+        let child = || match solo.close_others(&[owner.as_raw_fd(), theirs.as_raw_fd()]) {
+            Ok(()) => init::main(solo, identity.is_some(), owner, theirs),
+            Err(_) => 125,
+        };
+        let stage = if identity.is_some() { Stage::Namespaces } else { Stage::Other };
+        let pid = solo.clone_into(namespaces, cgroups.birthplace()?.as_ref().map(AsFd::as_fd), child);
+        let pid = pid.at(stage, "start the sandbox's first process")?;
+        let pidfd = pidfd_open(pid, PidfdFlags::empty()).step("watch the sandbox's first process")?;
+        let mounts = identity.and_then(|_| File::open(format!("/proc/{}/ns/mnt", pid.as_raw_nonzero())).ok());
+        let this = Self { pid, pidfd, socket, mounts, released: false };
+        identity.map(|identity| identity.map(pid)).transpose()?;
+        Ok(this)
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        matches!(
+            waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG),
+            Ok(None)
+        )
+    }
+
+    /// Tells it what to build. `trees` are detached mounts, by their index in the plan.
+    pub(super) fn brief(
+        &self,
+        plan: Option<(&Plan, HostUser)>,
+        control: &OwnedFd,
+        trees: &[(usize, OwnedFd)],
+    ) -> Result<()> {
+        let briefing = Briefing { plan: plan.map(|(plan, user)| (plan.clone(), user)), trees: trees.len() };
+        wire::send(&self.socket, &briefing, &[control.as_fd()])
+            .and_then(|()| {
+                trees.iter().try_for_each(|(index, tree)| wire::send(&self.socket, index, &[tree.as_fd()]))
+            })
+            .step("brief the sandbox's first process")
+    }
+
+    /// Tells the owner of init, and then gives init its cgroups. It says nothing to the owner until it has
+    /// those, so their answers cannot cross.
+    pub(super) fn release(mut self, control: &OwnedFd, cgroups: Cgroups) -> Result<Released> {
+        let (doors, pidfd) =
+            (cgroups.doors()?, self.pidfd.try_clone().step("watch the sandbox's first process")?);
+        wire::send(control, &Launched::Ok(cgroups.clone()), &[pidfd.as_fd()]).step("answer the owner")?;
+        let doors: Vec<_> = doors.iter().map(AsFd::as_fd).collect();
+        wire::send(&self.socket, &cgroups, &doors).step("release the sandbox's first process")?;
+        self.released = true;
+        Ok(Released { pidfd, _mounts: self.mounts.take() })
+    }
+}
+
+impl Drop for Newborn {
+    fn drop(&mut self) {
+        if !self.released && pidfd_send_signal(&self.pidfd, Signal::KILL).is_ok() {
+            waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED).ok();
+        }
+    }
+}
