@@ -8,15 +8,19 @@ PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 export FUMEHOOD_TEST_PYTHON := $(VENV)/bin/python
 export FUMEHOOD_STATE_DIR := $(CURDIR)/target/state
 
-.PHONY: test test-rust test-unprivileged test-install lint format bench
+.PHONY: test test-rust test-python test-unprivileged test-install lint format bench
 
-test: test-rust test-unprivileged
+test: test-rust test-python test-unprivileged
 
 test-rust: $(VENV)/.ready
 	if cargo nextest --version >/dev/null 2>&1; then cargo nextest run --workspace --locked; \
 	else cargo test --workspace --locked --tests; fi
 	cargo test --workspace --locked --doc
 	cargo run --quiet --locked --package fumehood --example hello
+
+test-python: $(VENV)/.ready
+	cargo build --locked
+	FUMEHOOD_BINARY=$(CURDIR)/target/debug/fumehood $(VENV)/bin/pytest --quiet
 
 # As root, runs the suite again as an ordinary user.
 test-unprivileged: $(VENV)/.ready

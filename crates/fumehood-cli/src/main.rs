@@ -4,6 +4,7 @@ mod doctor;
 mod foreground;
 mod policy;
 mod python;
+mod repl;
 mod report;
 mod terminal;
 
@@ -40,7 +41,7 @@ enum Action {
         #[command(flatten)]
         policy: Policy,
     },
-    /// Run a Python script
+    /// Run a Python script, or without one a REPL
     Python(python::Arguments),
     /// Open Bash on a terminal of its own
     Shell(Policy),
@@ -50,6 +51,9 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
+    /// Serve the Python package on standard input, which is a socket
+    #[command(hide = true)]
+    Rpc,
     /// Print a completion script for a shell
     Completions {
         /// The shell to complete in
@@ -87,6 +91,7 @@ async fn act(action: Action) -> Result<u8> {
         Action::Run { json, command, policy } => run(&policy, &command, json).await,
         Action::Shell(policy) => run(&policy, &["bash".into()], false).await,
         Action::Python(arguments) => python::run(arguments).await,
+        Action::Rpc => Ok(fumehood_server::rpc::serve_parent().await.map(|()| 0)?),
         Action::Doctor { json } => doctor::run(json).await,
         Action::Completions { shell } => {
             let mut script = Vec::new();

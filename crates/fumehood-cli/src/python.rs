@@ -9,7 +9,7 @@ use clap::{Args, ValueHint};
 use fumehood::SandboxConfigData;
 
 use crate::policy::Policy;
-use crate::{foreground, report};
+use crate::{foreground, repl, report};
 
 const MAX_SCRIPT: u64 = 16 << 20;
 
@@ -45,6 +45,7 @@ pub(crate) async fn run(Arguments { json, code, mut rest, policy }: Arguments) -
         (Some(Script::Granted(path)), _) => python.arg(path),
         (Some(Script::Copied(name, contents)), _) => sandbox.python_script(name, contents)?,
         (None, Some(code)) => python.arg("-c").arg(code),
+        (None, None) if rest.is_empty() => return repl::run(&sandbox, json).await,
         (None, None) => python,
     };
     foreground::run(&sandbox, command.args(rest), json).await

@@ -9,7 +9,9 @@ use crate::backend::{Backend, Facts, Spec};
 use crate::callbacks::Callbacks;
 use crate::config::Hooks;
 use crate::transcript::Transcript;
-use crate::{CellError, Error, Limit, Output, Provider, Result, SandboxConfigData, files, runtime};
+use crate::{
+    Capability, CellError, Error, Limit, Output, Provider, Result, SandboxConfigData, files, runtime,
+};
 
 pub(crate) struct Core {
     pub(crate) id: String,
@@ -50,6 +52,17 @@ impl Core {
     pub(crate) fn spec(&self, program: impl Into<OsString>, args: Vec<OsString>) -> Spec {
         let (program, env, cwd) = (program.into(), self.facts.env.clone(), self.facts.workspace.clone());
         Spec { program, args, env, cwd, stdin: false, merge_stderr: false, terminal: None, channel: false }
+    }
+
+    /// Whether Python cells get the restricted namespace.
+    pub(crate) fn is_restricted(&self) -> bool {
+        let asked_for = self.config.allowed_modules.is_some() || self.config.allowed_builtins.is_some();
+        asked_for || !self.provider.can(Capability::FullPython)
+    }
+
+    /// What a model should know of the network.
+    pub(crate) fn network_summary(&self) -> String {
+        "There is no network, so packages cannot be installed.".to_owned()
     }
 
     /// A limit, as the error of the work that it ended.

@@ -32,6 +32,7 @@ mod enforced;
 mod error;
 mod files;
 mod interpreter;
+mod model_tools;
 mod output;
 mod providers;
 mod runtime;
@@ -49,7 +50,8 @@ pub use self::config::{ForwardEnv, SandboxConfig, SandboxConfigBuilder, SandboxC
 pub use self::enforced::{Enforced, Shortfall};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::files::{FileInfo, FileKind, Transfer};
-pub use self::interpreter::{Cell, Language};
+pub use self::interpreter::{Cell, Language, RunningCell};
+pub use self::model_tools::{ModelTool, ToolFormat, ToolResult};
 pub use self::output::{
     CellError, Chunk, Denial, ExitStatus, Limit, Metadata, Output, RichResult, State, Stream, Truncated,
 };

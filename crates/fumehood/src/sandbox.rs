@@ -10,8 +10,8 @@ use crate::callbacks::Callbacks;
 use crate::core::Core;
 use crate::interpreter::Interpreters;
 use crate::{
-    Cell, Command, DenyAll, Enforced, Error, FileInfo, NetworkPolicy, Output, Result, SandboxConfig,
-    SandboxConfigData, Transfer, files, runtime,
+    Cell, Command, DenyAll, Enforced, Error, FileInfo, ModelTool, NetworkPolicy, Output, Result,
+    SandboxConfig, SandboxConfigData, ToolResult, Transfer, files, model_tools, runtime,
 };
 
 /// The kernel refuses a single argument of 128 KiB.
@@ -160,6 +160,18 @@ impl<N: NetworkPolicy> Sandbox<N> {
     /// Ends every interpreter and what it started, so that the next cell starts afresh. Files stay.
     pub async fn reset(&self) -> Result<()> {
         runtime::enter(self.interpreters.reset()).await
+    }
+
+    /// The tools to offer a model: `execute_code`, `sandbox_write_file` and `sandbox_read_file`. Their
+    /// descriptions say what this sandbox allows.
+    pub fn model_tools(&self) -> Vec<ModelTool> {
+        model_tools::describe(&self.core)
+    }
+
+    /// Carries out a model's call, whose `arguments` are a JSON object. Bad arguments give a result that
+    /// the model can act on; an error means that the sandbox itself has failed.
+    pub async fn call_tool(&self, name: &str, arguments: &str) -> Result<ToolResult> {
+        model_tools::call(self, name, arguments).await
     }
 
     /// Reads a file of up to 256 MiB. [`download`](Self::download) takes larger ones.

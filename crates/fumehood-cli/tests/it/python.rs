@@ -38,6 +38,15 @@ fn a_script_runs_from_anywhere_with_its_arguments_however_it_was_saved() {
 }
 
 #[test]
+fn without_a_script_piped_input_is_taken_statement_by_statement() {
+    let host = Host::new();
+    host.file("in", "\u{feff}def f():\r\n    x = (6,\n7)\n\n    return x[0] * x[1]\nf()\n1 / 0\ntry: '(' # (\nfinally: print('''a\nb''')\n");
+    let outcome = host.sh("fumehood python < in");
+    assert_eq!((outcome.code, &*outcome.stdout), (1, "42\na\nb\n"));
+    assert!(outcome.stderr.ends_with("ZeroDivisionError: division by zero\n"), "{outcome:?}");
+}
+
+#[test]
 fn a_script_that_a_guest_made_a_link_is_not_read_for_it() {
     let host = Host::new();
     host.file("secret", "print('leaked')");

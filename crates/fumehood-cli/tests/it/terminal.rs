@@ -63,6 +63,29 @@ fn the_shell_has_job_control_resizing_and_ctrl_c() {
 }
 
 #[test]
+fn the_repl_has_blocks_history_and_ctrl_c() {
+    let terminal = Terminal::open();
+    terminal.enter("fumehood python; echo code $?");
+    terminal.expect(">>>");
+    terminal.enter("def double(n):");
+    terminal.expect("...");
+    terminal.enter("    return 2 * n");
+    terminal.enter("");
+    terminal.enter("x = 1; 'de' + 'fined'");
+    terminal.expect("'defined'\n>>>");
+    terminal.enter("(x := double(x + 100))");
+    terminal.expect("202\n>>>");
+    terminal.tmux("send-keys Up Enter");
+    terminal.expect("604\n>>>");
+    terminal.enter("print('spin' + 'ning'); sum(range(10**12))");
+    terminal.expect("spinning");
+    terminal.tmux("send-keys C-c");
+    terminal.expect("remain.\n>>>");
+    terminal.enter("exit(x - 600)");
+    terminal.expect("code 4");
+}
+
+#[test]
 fn a_guest_never_holds_the_callers_terminal() {
     let terminal = Terminal::open();
     let probe = "sh -c 'stat -Lc %d /proc/self/fd/0 /proc/self/fd/2; : </dev/tty && echo ctty'";

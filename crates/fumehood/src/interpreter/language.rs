@@ -94,8 +94,7 @@ pub(super) fn max_text(core: &Core) -> usize {
 
 fn python_settings(core: &Core) -> serde_json::Value {
     let config = &core.config;
-    let asked_for = config.allowed_modules.is_some() || config.allowed_builtins.is_some();
-    let restriction = (asked_for || !core.provider.can(Capability::FullPython)).then(|| {
+    let restriction = core.is_restricted().then(|| {
         json!({
             "modules": config.allowed_modules().unwrap_or_default(),
             "builtins": config.allowed_builtins().unwrap_or_default(),

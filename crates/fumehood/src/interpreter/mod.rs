@@ -21,6 +21,7 @@ use crate::core::Core;
 use crate::runtime::{self, lock};
 use crate::{Chunk, Error, Output, Result, TimeLimit};
 
+const STEP: &str = "run a cell";
 const MAX_CODE: usize = 16 << 20;
 
 type Listener<'a> = Box<dyn FnMut(Chunk) + Send + 'a>;
@@ -67,14 +68,13 @@ pub struct Cell<'a> {
     language: Language,
     name: String,
     timeout: Option<TimeLimit>,
-    chunks: Option<mpsc::Sender<Chunk>>,
-    listener: Option<(mpsc::Receiver<Chunk>, Listener<'a>)>,
+    listener: Option<Listener<'a>>,
 }
 
 impl<'a> Cell<'a> {
     pub(crate) fn new(interpreters: &'a Interpreters, code: String) -> Self {
         let (language, name) = (Language::Python, String::new());
-        Self { interpreters, code, language, name, timeout: None, chunks: None, listener: None }
+        Self { interpreters, code, language, name, timeout: None, listener: None }
     }
 
     /// The default is Python.
@@ -98,36 +98,67 @@ impl<'a> Cell<'a> {
     /// Calls `listener` with output as it comes, from the task that awaits [`run`](Self::run). The cell is
     /// held up while it falls behind.
     pub fn on_output(mut self, listener: impl FnMut(Chunk) + Send + 'a) -> Self {
-        let (sender, receiver) = mpsc::channel(16);
-        self.chunks = Some(sender);
-        self.listener = Some((receiver, Box::new(listener)));
+        self.listener = Some(Box::new(listener));
         self
     }
 
     /// Runs it. Dropping the future interrupts it.
-    pub async fn run(self) -> Result<Output> {
-        let Self { interpreters, code, language, name, timeout, chunks, listener } = self;
-        let step = "run a cell";
-        interpreters.core.check_open(step)?;
+    pub async fn run(mut self) -> Result<Output> {
+        let listener = self.listener.take();
+        let mut running = self.submit(listener.is_some())?;
+        if let Some(mut listener) = listener {
+            while let Some(chunk) = running.next_output().await {
+                listener(chunk);
+            }
+        }
+        running.wait().await
+    }
+
+    /// Starts it, for a caller that would rather ask for output than be called with it.
+    pub fn start(self) -> Result<RunningCell> {
+        self.submit(true)
+    }
+
+    fn submit(self, streaming: bool) -> Result<RunningCell> {
+        let Self { interpreters, code, language, name, timeout, .. } = self;
+        interpreters.core.check_open(STEP)?;
         if code.len() > MAX_CODE {
             return Err(Error::config(
-                step,
+                STEP,
                 "its code is longer than 16M",
                 "write the data to a file, and read it in the cell",
             ));
         }
         let timeout = timeout.unwrap_or(interpreters.core.config.timeout()).duration();
-        let (reply, answer) = oneshot::channel();
-        runtime::enter(async {
-            interpreters.submit(language, name, Request { code, timeout, chunks, reply });
-            if let Some((mut chunks, mut listener)) = listener {
-                while let Some(chunk) = chunks.recv().await {
-                    listener(chunk);
-                }
-            }
-            answer.await.unwrap_or_else(|_| Err(Error::closed(step)))
-        })
-        .await
+        let ((sender, chunks), (reply, answer)) = (mpsc::channel(16), oneshot::channel());
+        let _entered = runtime::handle()?.enter();
+        interpreters.submit(
+            language,
+            name,
+            Request { code, timeout, chunks: streaming.then_some(sender), reply },
+        );
+        Ok(RunningCell { chunks, answer })
+    }
+}
+
+/// A cell that runs, or waits its turn. It is held up while its output is neither read nor waited for.
+/// Dropping this interrupts it.
+#[derive(Debug)]
+pub struct RunningCell {
+    chunks: mpsc::Receiver<Chunk>,
+    answer: oneshot::Receiver<Result<Output>>,
+}
+
+impl RunningCell {
+    /// The next output, or `None` once the cell has ended.
+    pub async fn next_output(&mut self) -> Option<Chunk> {
+        self.chunks.recv().await
+    }
+
+    /// Waits for the result, which holds all output up to `max_output`, read or not.
+    pub async fn wait(self) -> Result<Output> {
+        drop(self.chunks);
+        self.answer.await.unwrap_or_else(|_| Err(Error::closed(STEP)))
     }
 }
 

@@ -6,5 +6,6 @@ mod config;
 mod conformance;
 mod executors;
 mod local;
+mod model_tools;
 mod native;
 mod support;

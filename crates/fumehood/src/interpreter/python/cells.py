@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from traceback import StackSummary, TracebackException
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 CO_COROUTINE = 0x80
 FUTURES = __future__.annotations.compiler_flag
@@ -62,7 +62,8 @@ class Compiler:
         """Only a line that Python rejects is taken for an escape, so one inside a string stays text."""
         while True:
             try:
-                return ast.parse("".join(lines), name)
+                # `ast.parse` would put a frame of its own in the traceback.
+                return cast(ast.Module, compile("".join(lines), name, "exec", ast.PyCF_ONLY_AST, True))
             except SyntaxError as error:
                 if not (self._escapes and _rewrite_escape(lines, (error.lineno or 0) - 1)):
                     raise

@@ -1,0 +1,249 @@
+//! Maps each call onto [`Sandbox`]. A sandbox, and work in it, goes by the id of the call that started it,
+//! so a client can clean up after a call whose answer it never waited for.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use fumehood::{
+    Command, ErrorKind, Sandbox, SandboxConfigBuilder, SandboxConfigData, Stdio, TimeLimit, ToolFormat,
+};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::frame::Frame;
+use super::reply::{self, Name, Result, failure};
+use super::streams::Work;
+
+#[derive(Deserialize)]
+#[serde(tag = "method", rename_all = "snake_case")]
+enum Call {
+    Execute { language: String, interpreter: String, timeout: Option<TimeLimit>, streamed: bool },
+    Run(Invocation),
+    Spawn(Invocation),
+    Next { work: u64 },
+    Wait { work: u64, close_stdin: bool },
+    Write { work: u64 },
+    CloseStdin { work: u64 },
+    Signal { work: u64, signal: Option<i32> },
+    Resize { work: u64, rows: u16, columns: u16 },
+    Release { work: u64, kill: bool },
+    Interrupt,
+    Reset,
+    ReadFile { path: Name },
+    WriteFile { path: Name },
+    MakeDir { path: Name },
+    ListDir { path: Name },
+    Stat { path: Name },
+    Remove { path: Name },
+    Rename { path: Name, to: Name },
+    Upload { host_path: Name, path: Name },
+    Download { path: Name, host_path: Name },
+    ToolDefinitions { format: ToolFormat },
+    CallTool { name: String },
+}
+
+#[derive(Deserialize)]
+struct Invocation {
+    /// Either this, or a program and its arguments.
+    script: Option<String>,
+    program: Option<String>,
+    args: Vec<Name>,
+    cwd: Option<Name>,
+    env: BTreeMap<String, String>,
+    timeout: Option<TimeLimit>,
+    /// Whether the body is standard input.
+    input: bool,
+    terminal: Option<(u16, u16)>,
+    /// Whether the client reads all output from the start.
+    followed: bool,
+}
+
+struct Open {
+    sandbox: Sandbox,
+    work: Mutex<HashMap<u64, Arc<Work>>>,
+}
+
+#[derive(Default)]
+pub(super) struct Sandboxes(Mutex<HashMap<u64, Arc<Open>>>);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn parse<T: DeserializeOwned>(value: Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let step = Some(error.path().to_string())
+            .filter(|path| path != ".")
+            .map_or("use these arguments".into(), |path| format!("set {path}"));
+        failure(ErrorKind::Config, &step, error.into_inner(), "correct the argument")
+    })
+}
+
+fn closed<T>() -> Result<T> {
+    Err(failure(ErrorKind::Closed, "use the sandbox", "it has been closed", "start a new sandbox"))
+}
+
+impl Sandboxes {
+    pub(super) async fn answer(&self, id: u64, Frame { mut head, body }: Frame) -> Result {
+        let key = head["sandbox"].as_u64().unwrap_or_default();
+        match head["method"].as_str() {
+            Some("create") => self.create(id, parse(head["settings"].take())?, body).await,
+            Some("destroy") => {
+                let open = lock(&self.0).remove(&key);
+                if let Some(open) = open {
+                    open.sandbox.destroy().await?;
+                }
+                Ok(Value::Null.into())
+            }
+            _ => {
+                let open = lock(&self.0).get(&key).cloned().map_or_else(closed, Ok)?;
+                open.answer(id, parse(head)?, body).await
+            }
+        }
+    }
+
+    async fn create(&self, id: u64, settings: SandboxConfigData, namespace: Vec<u8>) -> Result {
+        let builder = SandboxConfigBuilder::from(settings);
+        let builder = if namespace.is_empty() { builder } else { builder.namespace(namespace) };
+        let sandbox = Sandbox::with_config(builder.build()?).await?;
+        let facts = json!({
+            "id": sandbox.id(), "enforced": sandbox.enforced(), "warnings": sandbox.warnings(),
+            "workspace": Name::of(sandbox.working_dir()), "guest_workspace": Name::of(sandbox.guest_working_dir()),
+        });
+        lock(&self.0).insert(id, Arc::new(Open { sandbox, work: Mutex::default() }));
+        Ok(facts.into())
+    }
+}
+
+impl Open {
+    fn work(&self, id: u64) -> Result<Arc<Work>> {
+        lock(&self.work).get(&id).cloned().map_or_else(closed, Ok)
+    }
+
+    fn keep(&self, id: u64, work: Work) {
+        lock(&self.work).insert(id, Arc::new(work));
+    }
+
+    async fn answer(&self, id: u64, call: Call, body: Vec<u8>) -> Result {
+        let sandbox = &self.sandbox;
+        match call {
+            Call::Execute { language, interpreter, timeout, streamed } => {
+                let cell = sandbox
+                    .cell(String::from_utf8_lossy(&body))
+                    .language(language.parse()?)
+                    .interpreter(interpreter);
+                let cell = cell.timeout(timeout.unwrap_or(sandbox.config().timeout()));
+                if !streamed {
+                    return Ok(reply::output(cell.run().await?));
+                }
+                self.keep(id, Work::cell(cell.start()?));
+            }
+            Call::Run(invocation) => {
+                return Ok(reply::output(invocation.command(sandbox, body).output().await?));
+            }
+            Call::Spawn(invocation) => {
+                // A followed command is a `run` with a listener, and has that call's defaults.
+                let (followed, timeout) =
+                    (invocation.followed, invocation.timeout.unwrap_or(sandbox.config().timeout()));
+                let command = invocation.command(sandbox, body);
+                let command = if followed { command.timeout(timeout) } else { command.stdin(Stdio::Piped) };
+                self.keep(id, Work::command(command.spawn().await?, followed));
+            }
+            Call::Next { work } => return Ok(self.work(work)?.next().await),
+            Call::Wait { work, close_stdin } => {
+                let work = self.work(work)?;
+                if close_stdin && let Ok(mut stdin) = work.stdin.try_lock() {
+                    stdin.take();
+                }
+                return work.wait().await;
+            }
+            Call::Write { work } => {
+                let shut = || {
+                    failure(
+                        ErrorKind::Config,
+                        "write to the process",
+                        "its standard input is closed",
+                        "write before waiting",
+                    )
+                };
+                self.work(work)?.stdin.lock().await.as_mut().ok_or_else(shut)?.write(body).await?;
+            }
+            Call::CloseStdin { work } => _ = self.work(work)?.stdin.lock().await.take(),
+            Call::Signal { work, signal } => {
+                self.work(work)?
+                    .handle
+                    .iter()
+                    .for_each(|handle| signal.map_or_else(|| handle.kill(), |signal| handle.signal(signal)));
+            }
+            Call::Resize { work, rows, columns } => {
+                self.work(work)?.handle.iter().for_each(|handle| handle.resize(rows, columns))
+            }
+            Call::Release { work, kill } => {
+                let released = lock(&self.work).remove(&work);
+                released
+                    .iter()
+                    .filter(|_| kill)
+                    .flat_map(|work| &work.handle)
+                    .for_each(|handle| handle.kill());
+            }
+            Call::Interrupt => sandbox.interrupt(),
+            Call::Reset => sandbox.reset().await?,
+            Call::ReadFile { path } => {
+                return Ok(Frame { head: Value::Null, body: sandbox.read_file(path.path()).await? });
+            }
+            Call::WriteFile { path } => sandbox.write_file(path.path(), body).await?,
+            Call::MakeDir { path } => sandbox.create_dir(path.path()).await?,
+            Call::ListDir { path } => {
+                return Ok(sandbox
+                    .list_dir(path.path())
+                    .await?
+                    .iter()
+                    .map(reply::file)
+                    .collect::<Value>()
+                    .into());
+            }
+            Call::Stat { path } => return Ok(reply::file(&sandbox.stat(path.path()).await?).into()),
+            Call::Remove { path } => sandbox.remove(path.path()).await?,
+            Call::Rename { path, to } => sandbox.rename(path.path(), to.path()).await?,
+            Call::Upload { host_path, path } => {
+                return Ok(reply::transfer(&sandbox.upload(host_path.path(), path.path()).await?).into());
+            }
+            Call::Download { path, host_path } => {
+                return Ok(reply::transfer(&sandbox.download(path.path(), host_path.path()).await?).into());
+            }
+            Call::ToolDefinitions { format } => {
+                return Ok(sandbox
+                    .model_tools()
+                    .iter()
+                    .map(|tool| json!(tool.definition(format)))
+                    .collect::<Value>()
+                    .into());
+            }
+            Call::CallTool { name } => {
+                return Ok(json!(sandbox.call_tool(&name, &String::from_utf8_lossy(&body)).await?).into());
+            }
+        }
+        Ok(Value::Null.into())
+    }
+}
+
+impl Invocation {
+    fn command(self, sandbox: &Sandbox, input: Vec<u8>) -> Command<'_> {
+        let command = self.script.map_or_else(
+            || sandbox.command(self.program.unwrap_or_default()),
+            |script| sandbox.shell(script),
+        );
+        let mut command = command.args(self.args.into_iter().map(Name::path)).envs(self.env);
+        if let Some(cwd) = self.cwd {
+            command = command.current_dir(cwd.path());
+        }
+        if let Some(timeout) = self.timeout {
+            command = command.timeout(timeout);
+        }
+        if let Some((rows, columns)) = self.terminal {
+            command = command.terminal(rows, columns);
+        }
+        if self.input { command.input(input) } else { command }
+    }
+}

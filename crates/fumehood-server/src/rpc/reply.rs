@@ -1,0 +1,87 @@
+//! The library's types, as the client gets them.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
+
+use fumehood::{ErrorKind, FileInfo, Output, Transfer};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::frame::Frame;
+
+/// A name that need not be UTF-8: text where it is, and a list of bytes where it is not.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub(super) enum Name {
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+impl Name {
+    pub(super) fn of(name: impl AsRef<OsStr>) -> Self {
+        let name = name.as_ref();
+        name.to_str()
+            .map_or_else(|| Self::Bytes(name.as_bytes().to_owned()), |text| Self::Text(text.to_owned()))
+    }
+
+    pub(super) fn path(self) -> PathBuf {
+        match self {
+            Self::Text(text) => text.into(),
+            Self::Bytes(bytes) => OsString::from_vec(bytes).into(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub(super) struct Failure {
+    kind: ErrorKind,
+    step: String,
+    cause: String,
+    hint: Option<String>,
+    path: Option<Name>,
+    errno: Option<i32>,
+}
+
+pub(super) type Result<T = Frame> = std::result::Result<T, Box<Failure>>;
+
+pub(super) fn failure(kind: ErrorKind, step: &str, cause: impl ToString, hint: &str) -> Box<Failure> {
+    let (step, cause, hint) = (step.to_owned(), cause.to_string(), Some(hint.to_owned()));
+    Box::new(Failure { kind, step, cause, hint, path: None, errno: None })
+}
+
+impl From<fumehood::Error> for Box<Failure> {
+    fn from(error: fumehood::Error) -> Self {
+        Box::new(Failure {
+            kind: error.kind(),
+            step: error.step().to_owned(),
+            cause: error.cause().to_owned(),
+            hint: error.hint().map(str::to_owned),
+            path: error.path().map(Name::of),
+            errno: error.io_error().and_then(|error| error.raw_os_error()),
+        })
+    }
+}
+
+/// The streams travel raw, one after the other.
+pub(super) fn output(mut output: Output) -> Frame {
+    let (stdout, stderr) = (std::mem::take(&mut output.stdout), std::mem::take(&mut output.stderr));
+    Frame {
+        head: json!({ "output": output, "stdout_length": stdout.len() }),
+        body: [stdout, stderr].concat(),
+    }
+}
+
+pub(super) fn file(info: &FileInfo) -> Value {
+    let modified = info.modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+    json!({
+        "name": Name::of(&info.name), "kind": info.kind, "size": info.size, "mode": info.mode,
+        "modified": modified, "target": info.target.as_ref().map(Name::of),
+    })
+}
+
+pub(super) fn transfer(transfer: &Transfer) -> Value {
+    let skipped: Vec<_> = transfer.skipped.iter().map(Name::of).collect();
+    json!({ "files": transfer.files, "bytes": transfer.bytes, "skipped": skipped })
+}

@@ -1,0 +1,102 @@
+//! Work that outlasts the call that started it, and whose output the client pulls.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use fumehood::{Child, ChildHandle, ChildStdin, Chunk, Output, RunningCell};
+use serde_json::json;
+use tokio::sync::{Mutex, watch};
+use tokio::task::JoinSet;
+
+use super::frame::Frame;
+use super::reply::{self, Result};
+
+/// How much output waits for the client.
+const BACKLOG: usize = 1 << 20;
+
+#[derive(Default)]
+struct Feed {
+    chunks: VecDeque<Chunk>,
+    bytes: usize,
+    /// Whether the work is held up for the client. If not, the oldest output goes, so that a server which
+    /// nobody listens to keeps running.
+    followed: bool,
+    result: Option<fumehood::Result<Output>>,
+}
+
+/// Dropping it interrupts a cell. A command runs on until its sandbox ends.
+pub(super) struct Work {
+    feed: Arc<watch::Sender<Feed>>,
+    pub(super) handle: Option<ChildHandle>,
+    pub(super) stdin: Mutex<Option<ChildStdin>>,
+    _task: JoinSet<()>,
+}
+
+enum Source {
+    Command(Child),
+    Cell(RunningCell),
+}
+
+impl Work {
+    pub(super) fn command(mut child: Child, followed: bool) -> Self {
+        let (handle, stdin) = (child.handle(), child.stdin.take());
+        Self { handle: Some(handle), stdin: stdin.into(), ..Self::follow(Source::Command(child), followed) }
+    }
+
+    pub(super) fn cell(cell: RunningCell) -> Self {
+        Self::follow(Source::Cell(cell), true)
+    }
+
+    fn follow(mut source: Source, followed: bool) -> Self {
+        let (feed, mut task) =
+            (Arc::new(watch::Sender::new(Feed { followed, ..Feed::default() })), JoinSet::new());
+        let (filled, mut changes) = (feed.clone(), feed.subscribe());
+        task.spawn(async move {
+            while let Some(chunk) = match &mut source {
+                Source::Command(child) => child.next_output().await,
+                Source::Cell(cell) => cell.next_output().await,
+            } {
+                changes.wait_for(|feed| !feed.followed || feed.bytes < BACKLOG).await.ok();
+                filled.send_modify(|feed| feed.push(chunk));
+            }
+            let result = match source {
+                Source::Command(mut child) => child.wait().await,
+                Source::Cell(cell) => cell.wait().await,
+            };
+            filled.send_modify(|feed| feed.result = Some(result));
+        });
+        Self { feed, handle: None, stdin: Mutex::default(), _task: task }
+    }
+
+    /// All output that waits, as soon as there is any. None at all means that the work has ended.
+    pub(super) async fn next(&self) -> Frame {
+        let mut taken = VecDeque::new();
+        let mut changes = self.feed.subscribe();
+        changes.wait_for(|feed| !feed.chunks.is_empty() || feed.result.is_some()).await.ok();
+        self.feed.send_modify(|feed| {
+            (taken, feed.bytes, feed.followed) = (std::mem::take(&mut feed.chunks), 0, true)
+        });
+        let lengths: Vec<_> = taken.iter().map(|chunk| (chunk.stream, chunk.bytes.len())).collect();
+        Frame { head: json!(lengths), body: taken.into_iter().flat_map(|chunk| chunk.bytes).collect() }
+    }
+
+    pub(super) async fn wait(&self) -> Result {
+        self.feed.send_modify(|feed| feed.followed = false);
+        let mut changes = self.feed.subscribe();
+        let result =
+            changes.wait_for(|feed| feed.result.is_some()).await.ok().and_then(|feed| feed.result.clone());
+        Ok(result.transpose()?.map_or(json!(null).into(), reply::output))
+    }
+}
+
+impl Feed {
+    fn push(&mut self, chunk: Chunk) {
+        // A chunk costs about this much besides its bytes.
+        let cost = |chunk: &Chunk| chunk.bytes.len() + 64;
+        while !self.followed && self.bytes >= BACKLOG {
+            self.bytes -= self.chunks.pop_front().as_ref().map_or(self.bytes, cost);
+        }
+        self.bytes += cost(&chunk);
+        self.chunks.push_back(chunk);
+    }
+}

@@ -1,0 +1,140 @@
+//! What the model is told about each tool. It is made from the sandbox's own policy, so that it is true.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::core::Core;
+use crate::{Capability, Language};
+
+pub(super) const EXECUTE: &str = "execute_code";
+pub(super) const WRITE: &str = "sandbox_write_file";
+pub(super) const READ: &str = "sandbox_read_file";
+
+/// The shape in which a model API takes a tool.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[non_exhaustive]
+pub enum ToolFormat {
+    /// `{"type": "function", "function": {"name", "description", "parameters"}}`
+    #[serde(rename = "openai")]
+    OpenAi,
+    /// `{"name", "description", "input_schema"}`
+    #[serde(rename = "anthropic")]
+    Anthropic,
+}
+
+/// A tool to offer a model.
+#[derive(Debug, Clone)]
+pub struct ModelTool {
+    name: &'static str,
+    description: String,
+    schema: Value,
+}
+
+impl ModelTool {
+    fn new(name: &'static str, description: String, properties: Value, required: &[&str]) -> Self {
+        let schema = json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false });
+        Self { name, description, schema }
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        self.name
+    }
+
+    /// What the model is told.
+    pub fn description(&self) -> &str {
+        &self.description
+    }
+
+    /// The JSON Schema of its arguments.
+    pub fn schema(&self) -> impl Serialize + use<> {
+        self.schema.clone()
+    }
+
+    /// Its whole definition, to put in a request.
+    pub fn definition(&self, format: ToolFormat) -> impl Serialize + use<> {
+        let Self { name, description, schema } = self;
+        match format {
+            ToolFormat::OpenAi => {
+                json!({ "type": "function", "function": { "name": name, "description": description, "parameters": schema } })
+            }
+            ToolFormat::Anthropic => {
+                json!({ "name": name, "description": description, "input_schema": schema })
+            }
+        }
+    }
+}
+
+/// Where Python is restricted, another language would be a way around that.
+pub(super) fn languages(core: &Core) -> &'static [Language] {
+    if core.is_restricted() { &[Language::Python] } else { &Language::ALL }
+}
+
+pub(crate) fn describe(core: &Core) -> Vec<ModelTool> {
+    let names: Vec<_> = languages(core).iter().map(Language::to_string).collect();
+    let workspace = core.facts.workspace.display();
+    let path = json!({ "type": "string", "description": format!("Absolute, or relative to {workspace}.") });
+    let execute = json!({
+        "code": { "type": "string", "description": "The code to run." },
+        "language": { "type": "string", "enum": names, "description": "The default is python. Others need their runtime installed." },
+        "timeout": { "type": "number", "description": "Seconds, to stop it sooner than the sandbox would." },
+    });
+    let write = json!({ "path": path, "content": { "type": "string", "description": "The whole text of the file." } });
+    let read = json!({ "path": path, "offset": { "type": "integer", "description": "The byte to start at, to read on in a long file." } });
+    vec![
+        ModelTool::new(EXECUTE, about_execution(core).join(" "), execute, &["code"]),
+        ModelTool::new(
+            WRITE,
+            "Write a text file in the sandbox, making its folders. It replaces any file there.".into(),
+            write,
+            &["path", "content"],
+        ),
+        ModelTool::new(
+            READ,
+            "Read a text file from the sandbox. A long file comes in parts.".into(),
+            read,
+            &["path"],
+        ),
+    ]
+}
+
+fn about_execution(core: &Core) -> Vec<String> {
+    let (config, facts) = (&core.config, &core.facts);
+    let listed = |paths: &[std::path::PathBuf]| {
+        let absolute = paths.iter().filter_map(|path| std::path::absolute(path).ok());
+        absolute.map(|path| format!(", {}", path.display())).collect::<String>()
+    };
+    let mut sentences = vec![format!(
+        "Run code in an interpreter whose variables persist between calls. Its working directory is {}. \
+         You get its output and the value of its last expression. Standard input is empty.",
+        facts.workspace.display()
+    )];
+    sentences.push(match config.allowed_modules().unwrap_or_default() {
+        _ if !core.is_restricted() => {
+            "In Python, top-level await and `!command` lines work, and matplotlib figures are returned."
+                .into()
+        }
+        [] => "Python has only basic builtins, and no module can be imported.".into(),
+        modules => format!("Python has only basic builtins, and can import only: {}.", modules.join(", ")),
+    });
+    sentences.push(match core.provider.can(Capability::Isolation) {
+        true => format!(
+            "You can write only the working directory, your home, /tmp{}. Besides those you can read only the system's programs{}. {}",
+            listed(config.write()),
+            listed(config.read()),
+            core.network_summary(),
+        ),
+        false => "The code runs directly on the user's machine, with its files and network, so take care.".into(),
+    });
+    if let Some(limit) = config.timeout().duration() {
+        let fate =
+            if core.provider.can(Capability::KeepsState) { "usually kept, as `state` says" } else { "lost" };
+        sentences.push(format!(
+            "A call is stopped after {} seconds, and variables are then {fate}.",
+            limit.as_secs_f64()
+        ));
+    }
+    sentences.extend(facts.memory.map(|memory| format!("Memory is limited to {memory}.")));
+    sentences.extend(config.max_disk().map(|disk| format!("Files are limited to {disk} in all.")));
+    sentences
+}

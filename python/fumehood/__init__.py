@@ -1,0 +1,32 @@
+"""Run code that nobody has reviewed, in a sandbox that the Linux kernel enforces.
+
+>>> from fumehood import Sandbox
+>>> with Sandbox() as sandbox:
+...     sandbox.execute("6 * 7").return_value
+'42'
+"""
+
+from ._async import AsyncProcess, AsyncSandbox
+from ._binary import VERSION as __version__
+from ._errors import ConfigError, ProviderError, SandboxClosedError, SandboxError, UnsupportedError
+from ._results import CellError, Chunk, FileInfo, Result, ToolResult, Transfer
+from ._sync import Process, Sandbox
+
+__all__ = [
+    "AsyncProcess",
+    "AsyncSandbox",
+    "CellError",
+    "Chunk",
+    "ConfigError",
+    "FileInfo",
+    "Process",
+    "ProviderError",
+    "Result",
+    "Sandbox",
+    "SandboxClosedError",
+    "SandboxError",
+    "ToolResult",
+    "Transfer",
+    "UnsupportedError",
+    "__version__",
+]

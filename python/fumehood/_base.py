@@ -1,0 +1,188 @@
+"""What `Sandbox` and `AsyncSandbox` share: their options, and what is known once they have started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pathlib
+import pickle
+import sys
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Union
+
+from ._calls import Call, Path, Seconds, to_timeout
+from ._connection import Connection, Deliver, connect
+from ._errors import ConfigError, SandboxClosedError, from_name
+
+Size = Union[int, str]
+
+
+def _path(path: Path) -> str:
+    return os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(path)))
+
+
+def _several(name: str, values: Iterable[Any]) -> list[Any]:
+    if isinstance(values, (str, bytes, os.PathLike)):
+        raise ConfigError(f"set {name}", "it takes a list", f"write {name}=[{values!r}]")
+    return list(values)
+
+
+class Base:
+    def __init__(
+        self,
+        *,
+        provider: str = "native",
+        provider_options: Mapping[str, Any] | None = None,
+        isolation: str | None = None,
+        workspace: Path | None = None,
+        workspace_parent: Path | None = None,
+        keep_workspace: bool = False,
+        read: Iterable[Path] = (),
+        write: Iterable[Path] = (),
+        hide: Iterable[Path] = (),
+        env: Mapping[str, str] | None = None,
+        forward_env: bool | Iterable[str] | None = None,
+        timeout: Seconds | None = 30,
+        memory: Size | None = None,
+        cpus: float | None = None,
+        max_processes: int | None = None,
+        max_disk: Size | None = None,
+        max_output: Size = "1M",
+        python: Path | None = None,
+        rollback: bool = True,
+        allowed_modules: Iterable[str] | None = None,
+        allowed_builtins: Iterable[str] | None = None,
+        namespace: Mapping[str, object] | None = None,
+        transcript: Path | None = None,
+    ) -> None:
+        """docs/configuration.md describes each option. One that is set is enforced or refused."""
+        python = os.fsdecode(sys.executable if python is None else python)
+        self._settings: dict[str, Any] = {
+            "provider": provider,
+            "provider_options": dict(provider_options or {}),
+            "isolation": isolation,
+            "workspace": None if workspace is None else _path(workspace),
+            "workspace_parent": None if workspace_parent is None else _path(workspace_parent),
+            "keep_workspace": keep_workspace,
+            "read": [_path(path) for path in _several("read", read)],
+            "write": [_path(path) for path in _several("write", write)],
+            "hide": [os.path.expanduser(os.fsdecode(path)) for path in _several("hide", hide)],
+            "env": dict(env or {}),
+            "forward_env": forward_env
+            if forward_env is None or isinstance(forward_env, bool)
+            else _several("forward_env", forward_env),
+            "timeout": to_timeout(timeout),
+            "memory": memory,
+            "cpus": cpus,
+            "max_processes": max_processes,
+            "max_disk": max_disk,
+            "max_output": max_output,
+            # A bare name is looked up on the PATH.
+            "python": _path(python) if os.sep in python or os.path.isdir(python) else python or None,
+            "rollback": rollback,
+            "allowed_modules": None
+            if allowed_modules is None
+            else _several("allowed_modules", allowed_modules),
+            "allowed_builtins": None
+            if allowed_builtins is None
+            else _several("allowed_builtins", allowed_builtins),
+            "transcript": transcript if transcript is None or transcript == "-" else _path(transcript),
+        }
+        try:
+            # Into the guest only. Nothing is ever unpickled here.
+            self._namespace = b"" if namespace is None else pickle.dumps(dict(namespace), protocol=5)
+        except Exception as error:
+            raise ConfigError(
+                "pickle the namespace", str(error), "let the sandbox create that object itself"
+            ) from error
+        self._connection: Connection | None = None
+        self._key = 0
+        self._facts: dict[str, Any] | None = None
+        self._constructed()
+
+    def _constructed(self) -> None:
+        pass
+
+    def _creation(self) -> Call[None]:
+        def remember(facts: Any, body: bytes) -> None:
+            self._facts = facts
+
+        self._connection = connect()
+        return Call("create", remember, {"settings": self._settings}, self._namespace)
+
+    @contextlib.contextmanager
+    def _pending(self, call: Call[Any], deliver: Deliver) -> Iterator[int]:
+        """Sends a call and gives its id. An exception in the block ends the work that the call began."""
+        if self._connection is None:
+            cause = "it has been closed" if self._facts else "it has not been started"
+            raise SandboxClosedError("use the sandbox", cause, "use it inside its `with` block")
+        helper = self._connection.helper
+        number = next(helper.ids)
+        if call.method == "create":
+            self._key = number
+            self._finalizer = weakref.finalize(self, helper.tell, {"method": "destroy", "sandbox": number})
+        try:
+            head = {"id": number, "sandbox": self._key, "method": call.method, **call.arguments}
+            helper.call(head, call.body, deliver)
+            yield number
+        except BaseException:
+            if call.method != "destroy":
+                helper.cancel(number)
+            if call.starts_work:
+                self._release(number, kill=True)
+            elif call.method == "create":
+                self._finalizer()
+            raise
+
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[bool]:
+        """Says whether there is anything to destroy. Afterwards there is not."""
+        connection = self._connection
+        try:
+            with contextlib.suppress(SandboxClosedError):
+                yield connection is not None and connection.helper.failure is None
+        finally:
+            self._connection = None
+
+    def _release(self, work: int, *, kill: bool) -> None:
+        if self._connection is not None:
+            self._connection.helper.tell(
+                {"method": "release", "sandbox": self._key, "work": work, "kill": kill}
+            )
+
+    def _fact(self, name: str) -> Any:
+        if self._facts is None:
+            raise SandboxClosedError(
+                f"get its {name}", "the sandbox has not been started", "await its start() first"
+            )
+        return self._facts[name]
+
+    @property
+    def id(self) -> str:
+        """Its unique id."""
+        return str(self._fact("id"))
+
+    @property
+    def enforced(self) -> dict[str, str]:
+        """How each protection and limit is enforced."""
+        return dict(self._fact("enforced"))
+
+    @property
+    def warnings(self) -> list[str]:
+        """What to know about how the policy was applied."""
+        return list(self._fact("warnings"))
+
+    @property
+    def workspace(self) -> pathlib.Path:
+        """The workspace on the host."""
+        return pathlib.Path(from_name(self._fact("workspace")))
+
+    @property
+    def guest_workspace(self) -> pathlib.PurePosixPath:
+        """The workspace as the guest sees it."""
+        return pathlib.PurePosixPath(from_name(self._fact("guest_workspace")))
+
+    def __repr__(self) -> str:
+        stage = "not started" if self._facts is None else self.id + ("" if self._connection else ", closed")
+        return f"<{type(self).__name__} {self._settings['provider']} {stage}>"

@@ -1,0 +1,204 @@
+"""The `fumehood rpc` helper process, and the frames that go to and from it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import json
+import os
+import socket
+import struct
+import subprocess
+import threading
+import weakref
+from queue import SimpleQueue
+from typing import Any, Callable, Union
+
+from ._binary import VERSION, find
+from ._errors import ConfigError, ProviderError, SandboxClosedError, from_failure
+
+LENGTHS = struct.Struct("<II")
+MAX_PART = 1 << 30
+# The kernel takes this much in one piece, so Ctrl-C cannot leave half of it sent.
+SMALL = 4096
+
+Reply = tuple[Any, bytes]
+Deliver = Callable[[Union[Reply, Exception]], object]
+
+
+class Helper:
+    """Any thread may call. One of ours reads the answers, and another sends what could block."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._owner = os.getpid()
+        try:
+            # In a session of its own, so that Ctrl-C is for this process to act on.
+            self._process = subprocess.Popen(
+                [find(), "rpc"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._socket.close()
+            raise ProviderError("start the helper process", str(error), "reinstall the package") from error
+        finally:
+            theirs.close()
+        self._socket.setblocking(True)
+        self.ids = itertools.count(1)
+        self.failure: ProviderError | None = None
+        self._waiting: dict[int, Deliver] = {}
+        self._lock = threading.Lock()
+        self._outbox: SimpleQueue[tuple[bytes, ...] | None] = SimpleQueue()
+        self._unsent: list[None] = []
+        self._reader = threading.Thread(target=self._read, name="fumehood-reader", daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._write, name="fumehood-writer", daemon=True).start()
+
+    def call(self, head: dict[str, Any], body: bytes, deliver: Deliver) -> None:
+        """`deliver` gets the answer, on another thread."""
+        if os.getpid() != self._owner:
+            raise SandboxClosedError(
+                "use the sandbox", "it belongs to the process that forked this one", "start one here"
+            )
+        frame = encode(head, body)
+        self._waiting[head["id"]] = deliver
+        if self.failure:
+            self._waiting.pop(head["id"], None)
+            raise self._failed()
+        if sum(map(len, frame)) <= SMALL and not self._unsent and self._lock.acquire(blocking=False):
+            try:
+                with contextlib.suppress(OSError):
+                    self._socket.send(b"".join(frame), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                    return
+            finally:
+                self._lock.release()
+        self._enqueue(frame)
+
+    def tell(self, head: dict[str, Any]) -> None:
+        """Sends without waiting or locking, so a finalizer may do it."""
+        if os.getpid() == self._owner and not self.failure:
+            self._enqueue(encode({"id": next(self.ids), **head}, b""))
+
+    def cancel(self, call: int) -> None:
+        self._waiting.pop(call, None)
+        self.tell({"cancel": call})
+
+    def _enqueue(self, frame: tuple[bytes, ...]) -> None:
+        self._unsent.append(None)
+        self._outbox.put(frame)
+
+    def _write(self) -> None:
+        while (frame := self._outbox.get()) is not None:
+            # If the helper has gone, the reader tells everyone.
+            with self._lock, contextlib.suppress(OSError):
+                for part in frame:
+                    self._socket.sendall(part, socket.MSG_NOSIGNAL)
+            self._unsent.pop()
+            del frame
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def _receive(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (part := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += part
+        return data
+
+    def _next_frame(self) -> Reply:
+        head, body = LENGTHS.unpack(self._receive(LENGTHS.size))
+        return json.loads(self._receive(head)), self._receive(body)
+
+    def _read(self) -> None:
+        cause, hint = "the helper process has ended, and its sandboxes with it", "start a new sandbox"
+        try:
+            with contextlib.suppress(OSError, EOFError, ValueError):
+                if (version := self._next_frame()[0].get("version")) != VERSION:
+                    cause, hint = (
+                        f"the binary is version {version} and the package {VERSION}",
+                        "reinstall the package",
+                    )
+                    return
+                while True:
+                    self._deliver(*self._next_frame())
+        finally:
+            self.failure = ProviderError("reach the sandbox", cause, hint)
+            for call in list(self._waiting):
+                if deliver := self._waiting.pop(call, None):
+                    deliver(self._failed())
+            self._outbox.put(None)
+            self._process.wait()
+            with self._lock:
+                self._socket.close()
+
+    def _deliver(self, head: dict[str, Any], body: bytes) -> None:
+        if deliver := self._waiting.pop(head["id"], None):
+            deliver(from_failure(head["error"]) if "error" in head else (head["result"], body))
+
+    def _failed(self) -> ProviderError:
+        assert self.failure is not None
+        return ProviderError(*self.failure.args)
+
+    def stop(self) -> None:
+        """Ends the helper, and with it every sandbox."""
+        self._outbox.put(None)
+
+    def join(self) -> None:
+        if os.getpid() == self._owner:
+            self._reader.join(10)
+
+
+def encode(head: dict[str, Any], body: bytes) -> tuple[bytes, ...]:
+    try:
+        text = json.dumps(head, allow_nan=False, ensure_ascii=False).encode()
+    except (TypeError, ValueError) as error:
+        raise ConfigError("use these arguments", str(error), "correct the argument") from None
+    if max(len(text), len(body)) > MAX_PART:
+        raise ConfigError(
+            "send that much at once", "it is larger than 1G", "put it in a file, and upload that"
+        )
+    return LENGTHS.pack(len(text), len(body)) + text, body
+
+
+class Connection:
+    """A helper lives for as long as some sandbox holds its connection, or new ones may."""
+
+    def __init__(self) -> None:
+        self.environment = dict(os.environb)
+        self.helper = Helper()
+        _helpers.add(self.helper)
+        weakref.finalize(self, self.helper.stop).atexit = False
+
+
+_helpers: weakref.WeakSet[Helper] = weakref.WeakSet()
+_current: Connection | None = None
+_starting = threading.Lock()
+
+
+def connect() -> Connection:
+    """The helper forwards variables from its own environment, so a changed one takes a new helper."""
+    global _current
+    with _starting:
+        if _current is None or _current.helper.failure or _current.environment != dict(os.environb):
+            _current = Connection()
+        return _current
+
+
+@atexit.register
+def _clean_up() -> None:
+    for step in (Helper.stop, Helper.join):
+        for helper in list(_helpers):
+            step(helper)
+
+
+def _forget() -> None:
+    global _current, _starting
+    _current, _starting = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,56 @@
+"""The asyncio interface."""
+
+import asyncio
+import inspect
+import math
+
+import pytest
+
+from fumehood import AsyncProcess, AsyncSandbox, Process, Sandbox, SandboxClosedError
+
+
+@pytest.mark.parametrize(("blocking", "awaiting"), [(Sandbox, AsyncSandbox), (Process, AsyncProcess)])
+def test_it_has_the_same_methods(blocking, awaiting):
+    def methods(kind):
+        public = {
+            name: method
+            for name, method in vars(kind).items()
+            if not name.startswith("_") and name != "start"
+        }
+        return {name: inspect.signature(method).parameters for name, method in public.items()}
+
+    assert methods(blocking) == methods(awaiting)
+
+
+def test_calls_run_side_by_side():
+    async def main():
+        sandbox = AsyncSandbox()
+        with pytest.raises(SandboxClosedError, match="not been started"):
+            await sandbox.run("true")
+        async with await sandbox.start():
+            waiting = sandbox.execute("import os\nwhile not os.path.exists('f'): pass\n42")
+            result, _ = await asyncio.gather(waiting, sandbox.write_file("f", b"x"))
+            process = await sandbox.spawn("cat f -", stdin="y")
+            return result.return_value, "".join([chunk.text async for chunk in process])
+
+    assert asyncio.run(main()) == ("42", "xy")
+
+
+def test_cancelling_interrupts_a_cell_and_ends_a_command():
+    async def main():
+        async with AsyncSandbox(timeout=math.inf) as sandbox:
+            heard = asyncio.Queue()
+            tasks = [
+                asyncio.create_task(sandbox.execute("x = 7\nopen('a', 'w')\nwhile True: pass")),
+                asyncio.create_task(sandbox.run("touch b; sleep 100")),
+                asyncio.create_task(sandbox.run("echo up; sleep 100", on_output=heard.put)),
+            ]
+            await heard.get()
+            await sandbox.run("until test -e a -a -e b; do sleep 0.01; done")
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            gone = await sandbox.run("while pgrep -fx 'sleep 100'; do sleep 0.01; done", timeout=20)
+            return gone.success, (await sandbox.execute("x")).return_value
+
+    assert asyncio.run(main()) == (True, "7")

@@ -1,0 +1,94 @@
+"""Signals, forks and deaths, each in a Python process of the test's own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import fumehood
+
+PRELUDE = "import gc, math, os, signal, threading, time\nfrom fumehood import *\nsandbox = Sandbox()\n"
+
+
+def run(script):
+    environment = {**os.environ, "PYTHONPATH": str(Path(fumehood.__file__).parent.parent)}
+    command = [sys.executable, "-u", "-W", "error::ResourceWarning", "-c", PRELUDE + textwrap.dedent(script)]
+    ran = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=60, start_new_session=True
+    )
+    assert ran.stderr == ""
+    return ran.stdout.split()
+
+
+def test_ctrl_c_interrupts_the_cell_and_keeps_the_sandbox():
+    script = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def press():
+            sandbox.run("until test -e up; do sleep 0.01; done")
+            os.killpg(0, signal.SIGINT)
+        threading.Thread(target=press).start()
+        try:
+            sandbox.execute("x = 7\\nopen('up', 'w')\\nwhile True: pass", timeout=math.inf)
+        except KeyboardInterrupt:
+            print(sandbox.execute("x").return_value)
+    """
+    assert run(script) == ["7"]
+
+
+def test_a_dead_helper_is_an_error_and_a_new_sandbox_works():
+    script = """
+        kill = lambda chunk: sandbox._connection.helper._process.kill()
+        for attempt in (lambda: sandbox.run("echo up; sleep 100", on_output=kill), lambda: sandbox.execute("1")):
+            try:
+                attempt()
+            except ProviderError:
+                print("error")
+        sandbox.close()
+        print(Sandbox().execute("1").return_value)
+    """
+    assert run(script) == ["error", "error", "1"]
+
+
+def test_a_forked_child_gets_its_own_and_leaves_the_parents_alone():
+    script = """
+        import warnings; warnings.simplefilter("ignore")
+        if not os.fork():
+            try:
+                sandbox.run("true")
+            except SandboxClosedError:
+                sandbox.close()
+                print(Sandbox().execute("'child'").return_value)
+            raise SystemExit
+        os.wait()
+        print(sandbox.execute("'parent'").return_value)
+    """
+    assert run(script) == ["'child'", "'parent'"]
+
+
+def test_a_sandbox_ends_when_it_is_forgotten_or_the_program_exits():
+    script = """
+        forgotten = Sandbox().workspace
+        while forgotten.exists():
+            time.sleep(0.01)
+        print(sandbox.workspace)
+    """
+    assert not Path(*run(script)).exists()
+
+
+def test_a_sandbox_ends_when_its_owner_is_killed_though_a_fork_holds_the_socket():
+    script = """
+        import warnings; warnings.simplefilter("ignore")
+        print(sandbox.workspace)
+        if not os.fork():
+            os.closerange(0, 3)
+            time.sleep(15)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    workspace = Path(*run(script))
+    for _ in range(1000):
+        if not workspace.exists():
+            return
+        time.sleep(0.01)
+    raise AssertionError("the workspace is still there")
