@@ -6,6 +6,8 @@ VENV := $(CURDIR)/target/venv
 PYTHON ?= $(firstword $(wildcard /usr/bin/python3) python3)
 
 export FUMEHOOD_TEST_PYTHON := $(VENV)/bin/python
+PROGRAMS := $(CURDIR)/target/programs
+newest = $(shell PATH=$(PROGRAMS)/newest/bin:$$PATH:/usr/sbin; command -v $(1))
 export FUMEHOOD_STATE_DIR := $(CURDIR)/target/state
 
 .PHONY: test test-rust test-python test-unprivileged test-install lint format bench
@@ -13,6 +15,7 @@ export FUMEHOOD_STATE_DIR := $(CURDIR)/target/state
 test: test-rust test-python test-unprivileged
 
 test-rust: $(VENV)/.ready
+	export FUMEHOOD_TEST_PYTHONS="$$(ls -d $(PROGRAMS)/*/bin/python 2>/dev/null)"; \
 	if cargo nextest --version >/dev/null 2>&1; then cargo nextest run --workspace --locked; \
 	else cargo test --workspace --locked --tests; fi
 	cargo test --workspace --locked --doc
@@ -20,6 +23,7 @@ test-rust: $(VENV)/.ready
 
 test-python: $(VENV)/.ready
 	cargo build --locked
+	FUMEHOOD_TEST_NODE=$(dir $(call newest,node)) FUMEHOOD_TEST_SSHD=$(call newest,sshd) \
 	FUMEHOOD_BINARY=$(CURDIR)/target/debug/fumehood $(VENV)/bin/pytest --quiet
 
 # As root, runs the suite again as an ordinary user.
@@ -47,8 +51,9 @@ bench: $(VENV)/.ready
 	cargo build --release --locked
 	FUMEHOOD_BINARY=$(CURDIR)/target/release/fumehood $(VENV)/bin/python bench/run.py $(ROWS)
 
-$(VENV)/.ready: requirements-dev.txt scripts/system-packages
+$(VENV)/.ready: requirements-dev.txt scripts/system-packages scripts/test-programs
 	scripts/system-packages
+	scripts/test-programs
 	$(PYTHON) -m venv --clear $(VENV)
 	$(VENV)/bin/pip install --quiet --requirement requirements-dev.txt
 	touch $@

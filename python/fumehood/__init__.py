@@ -9,7 +9,7 @@
 from ._async import AsyncProcess, AsyncSandbox
 from ._binary import VERSION as __version__
 from ._errors import ConfigError, ProviderError, SandboxClosedError, SandboxError, UnsupportedError
-from ._results import CellError, Chunk, FileInfo, Result, ToolResult, Transfer
+from ._results import CellError, Chunk, Exposed, FileInfo, Result, ToolResult, Transfer
 from ._sync import Process, Sandbox
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "CellError",
     "Chunk",
     "ConfigError",
+    "Exposed",
     "FileInfo",
     "Process",
     "ProviderError",

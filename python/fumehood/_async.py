@@ -6,14 +6,15 @@ import asyncio
 import contextlib
 import inspect
 import weakref
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Callable
 
 from . import _calls as calls
 from ._base import Base
+from ._callbacks import Policy
 from ._calls import Call, Command, Data, Path, Seconds, T, to_bytes, to_name
 from ._connection import Reply
-from ._results import Chunk, FileInfo, Result, ToolResult, Transfer
+from ._results import Chunk, Exposed, FileInfo, Result, ToolResult, Transfer
 
 Listener = Callable[[Chunk], object]
 
@@ -24,6 +25,7 @@ class AsyncSandbox(Base):
     async def start(self) -> AsyncSandbox:
         """Starts the sandbox, unless it has been started."""
         if self._facts is None:
+            self._callbacks.loop = asyncio.get_running_loop()
             await self._call(self._creation())
         return self
 
@@ -122,6 +124,14 @@ class AsyncSandbox(Base):
     async def download(self, path: Path, host_path: Path) -> Transfer:
         """Copies a file or folder out. It skips links that would lead out of the copy."""
         return await self._call(calls.transfer("download", path, host_path))
+
+    async def expose(self, port: int) -> Exposed:
+        """Makes a port of the guest's reachable on this machine's loopback, and returns its URL."""
+        return await self._call(calls.expose(port))
+
+    async def set_allow_hosts(self, hosts: Iterable[str] | Policy) -> None:
+        """Replaces `allow_hosts`. Open connections that the new value does not allow are cut."""
+        await self._call(self._allowing(hosts))
 
     async def tool_definitions(self, format: str = "openai") -> list[dict[str, Any]]:
         """The tools to offer a model, in the `openai` or the `anthropic` format."""

@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Union
 
-from ._calls import Call, Path, Seconds, to_timeout
+from ._callbacks import Callbacks, Policy, Tools
+from ._calls import Call, Path, Seconds, plain, to_timeout
 from ._connection import Connection, Deliver, connect
 from ._errors import ConfigError, SandboxClosedError, from_name
 
@@ -20,6 +21,10 @@ Size = Union[int, str]
 
 def _path(path: Path) -> str:
     return os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(path)))
+
+
+def _log(path: Path | None) -> str | None:
+    return None if path is None else "-" if path == "-" else _path(path)
 
 
 def _several(name: str, values: Iterable[Any]) -> list[Any]:
@@ -41,6 +46,11 @@ class Base:
         read: Iterable[Path] = (),
         write: Iterable[Path] = (),
         hide: Iterable[Path] = (),
+        allow_hosts: Iterable[str] | Policy | None = None,
+        secrets: Mapping[str, Mapping[str, Any]] | None = None,
+        ca_certs: Iterable[Path] = (),
+        audit_log: Path | None = None,
+        tools: Tools = (),
         env: Mapping[str, str] | None = None,
         forward_env: bool | Iterable[str] | None = None,
         timeout: Seconds | None = 30,
@@ -50,6 +60,7 @@ class Base:
         max_disk: Size | None = None,
         max_output: Size = "1M",
         python: Path | None = None,
+        packages: Iterable[str] = (),
         rollback: bool = True,
         allowed_modules: Iterable[str] | None = None,
         allowed_builtins: Iterable[str] | None = None,
@@ -68,6 +79,11 @@ class Base:
             "read": [_path(path) for path in _several("read", read)],
             "write": [_path(path) for path in _several("write", write)],
             "hide": [os.path.expanduser(os.fsdecode(path)) for path in _several("hide", hide)],
+            "allow_hosts": None if allow_hosts is None or callable(allow_hosts) else _several("allow_hosts", allow_hosts),
+            "secrets": dict(secrets or {}),
+            "ca_certs": [_path(path) for path in _several("ca_certs", ca_certs)],
+            "audit_log": _log(audit_log),
+            "packages": _several("packages", packages),
             "env": dict(env or {}),
             "forward_env": forward_env
             if forward_env is None or isinstance(forward_env, bool)
@@ -87,7 +103,7 @@ class Base:
             "allowed_builtins": None
             if allowed_builtins is None
             else _several("allowed_builtins", allowed_builtins),
-            "transcript": transcript if transcript is None or transcript == "-" else _path(transcript),
+            "transcript": _log(transcript),
         }
         try:
             # Into the guest only. Nothing is ever unpickled here.
@@ -98,6 +114,8 @@ class Base:
             ) from error
         self._connection: Connection | None = None
         self._key = 0
+        self._callbacks = Callbacks(tools)
+        self._callbacks.policy = allow_hosts if callable(allow_hosts) else None
         self._facts: dict[str, Any] | None = None
         self._constructed()
 
@@ -107,9 +125,23 @@ class Base:
     def _creation(self) -> Call[None]:
         def remember(facts: Any, body: bytes) -> None:
             self._facts = facts
+            self._listen()
 
         self._connection = connect()
-        return Call("create", remember, {"settings": self._settings}, self._namespace)
+        tools = [tool.describe() for tool in self._callbacks.tools]
+        hooks = {"tools": tools, "policy": self._callbacks.policy is not None}
+        return Call("create", remember, {"settings": self._settings, "hooks": hooks}, self._namespace)
+
+    def _listen(self) -> None:
+        if self._connection is not None:
+            self._callbacks.listen(self._connection.helper, self._key)
+
+    def _allowing(self, hosts: Iterable[str] | Policy) -> Call[None]:
+        if not callable(hosts):
+            return plain("set_allow_hosts", hosts=_several("allow_hosts", hosts))
+        self._callbacks.policy = hosts
+        self._listen()
+        return plain("set_allow_hosts", hosts=None)
 
     @contextlib.contextmanager
     def _pending(self, call: Call[Any], deliver: Deliver) -> Iterator[int]:
@@ -167,6 +199,11 @@ class Base:
     def enforced(self) -> dict[str, str]:
         """How each protection and limit is enforced."""
         return dict(self._fact("enforced"))
+
+    @property
+    def proxy_url(self) -> str:
+        """The proxy as the guest sees it, or empty for a provider that has none."""
+        return str(self._fact("proxy_url"))
 
     @property
     def warnings(self) -> list[str]:

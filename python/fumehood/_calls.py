@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Generic, TypeVar, Union
 
 from ._errors import ConfigError, Name, from_name
-from ._results import CellError, Chunk, FileInfo, Result, ToolResult, Transfer
+from ._results import CellError, Chunk, Exposed, FileInfo, Result, ToolResult, Transfer
 
 T = TypeVar("T")
 Path = Union[str, bytes, "os.PathLike[str]", "os.PathLike[bytes]"]
@@ -159,6 +159,10 @@ def stat(path: Path) -> Call[FileInfo]:
 
 def transfer(method: str, path: Path, host_path: Path) -> Call[Transfer]:
     return Call(method, _transfer, {"path": to_name(path), "host_path": to_name(os.path.abspath(host_path))})
+
+
+def expose(port: int) -> Call[Exposed]:
+    return Call("expose", lambda head, body: Exposed(f"http://127.0.0.1:{head}"), {"port": port})
 
 
 def tool_definitions(format: str) -> Call[list[dict[str, Any]]]:

@@ -126,6 +126,16 @@ class Transfer:
     """FIFOs, sockets and devices, and in a download the links that would lead out of the copy."""
 
 
+class Exposed(str):
+    """The `http://` URL of an exposed port. Any protocol may be spoken at its `host` and `port`."""
+
+    host = "127.0.0.1"
+
+    @property
+    def port(self) -> int:
+        return int(self.rpartition(":")[2])
+
+
 @dataclass(frozen=True)
 class ToolResult:
     """What to send back to a model."""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Iterable, Mapping
 from queue import Empty, SimpleQueue
 from typing import Any, Callable
 
 from . import _calls as calls
 from ._base import Base
+from ._callbacks import Policy
 from ._calls import Call, Command, Data, Path, Seconds, T, to_bytes, to_name
 from ._connection import Reply
-from ._results import Chunk, FileInfo, Result, ToolResult, Transfer
+from ._results import Chunk, Exposed, FileInfo, Result, ToolResult, Transfer
 
 Listener = Callable[[Chunk], object]
 
@@ -117,6 +118,14 @@ class Sandbox(Base):
     def download(self, path: Path, host_path: Path) -> Transfer:
         """Copies a file or folder out. It skips links that would lead out of the copy."""
         return self._call(calls.transfer("download", path, host_path))
+
+    def expose(self, port: int) -> Exposed:
+        """Makes a port of the guest's reachable on this machine's loopback, and returns its URL."""
+        return self._call(calls.expose(port))
+
+    def set_allow_hosts(self, hosts: Iterable[str] | Policy) -> None:
+        """Replaces `allow_hosts`. Open connections that the new value does not allow are cut."""
+        self._call(self._allowing(hosts))
 
     def tool_definitions(self, format: str = "openai") -> list[dict[str, Any]]:
         """The tools to offer a model, in the `openai` or the `anthropic` format."""

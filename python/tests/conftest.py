@@ -1,4 +1,5 @@
 import pytest
+from servers import make_certificates, publish, serve
 
 from fumehood import Sandbox
 
@@ -7,3 +8,26 @@ from fumehood import Sandbox
 def sandbox():
     with Sandbox() as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("certificates")
+    make_certificates(folder)
+    return folder
+
+
+@pytest.fixture
+def site(tmp_path):
+    folder = tmp_path / "site"
+    folder.mkdir()
+    (folder / "hello").write_text("hello")
+    publish(folder, "alpha")
+    publish(folder, "beta")
+    return folder
+
+
+@pytest.fixture
+def https(site, certificates):
+    with serve(site, certificates=certificates) as server:
+        yield server

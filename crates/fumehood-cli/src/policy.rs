@@ -1,11 +1,12 @@
 //! The flags that say what a sandbox may do.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::Result;
 use clap::{Args, ValueHint};
-use fumehood::{ByteSize, ForwardEnv, Sandbox, SandboxConfig, SandboxConfigBuilder, TimeLimit};
+use fumehood::{ByteSize, ForwardEnv, HostPattern, Sandbox, SandboxConfig, SandboxConfigBuilder, TimeLimit};
 
 use crate::report;
 
@@ -39,6 +40,25 @@ pub(crate) struct Policy {
     /// Mask a file or folder, relative to the workspace
     #[arg(long, value_name = "PATH")]
     hide: Vec<PathBuf>,
+    /// Let the guest reach a host: name, *.name, * or a CIDR range, each with :PORT or not. localhost:PORT
+    /// forwards that port in
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    allow_host: Vec<HostPattern>,
+    /// Give the guest a placeholder for your variable NAME, which only these hosts get the value of
+    #[arg(long, value_name = "NAME=HOST,...", value_parser = SecretParser)]
+    secret: Vec<(String, Vec<HostPattern>)>,
+    /// Trust the certificate authorities in a PEM file too
+    #[arg(long, value_name = "FILE")]
+    ca_cert: Vec<PathBuf>,
+    /// Append a line of JSON for each connection to a file, or to standard error for -
+    #[arg(long, value_name = "FILE")]
+    audit_log: Option<PathBuf>,
+    /// Make a port of the guest's reachable on this machine's loopback, and print its address
+    #[arg(long, value_name = "PORT")]
+    expose: Vec<u16>,
+    /// Install a Python package, in an environment that is cached
+    #[arg(long, value_name = "REQUIREMENT")]
+    package: Vec<String>,
     /// Set a variable
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
     env: Vec<(String, String)>,
@@ -79,6 +99,28 @@ fn assignment(text: &str) -> Result<(String, String), String> {
     split.ok_or_else(|| {
         format!("it has no value\n  hint: write {text}=VALUE, or pass your own on with --forward-env {text}")
     })
+}
+
+/// Clap's own errors quote the argument, where a value may have been put by mistake.
+#[derive(Clone)]
+struct SecretParser;
+
+impl clap::builder::TypedValueParser for SecretParser {
+    type Value = (String, Vec<HostPattern>);
+
+    fn parse_ref(
+        &self,
+        _: &clap::Command,
+        _: Option<&clap::Arg>,
+        text: &OsStr,
+    ) -> Result<Self::Value, clap::Error> {
+        let parse = || {
+            let (name, hosts) = text.to_str()?.split_once('=')?;
+            Some((name.to_owned(), hosts.split(',').map(|host| host.parse().ok()).collect::<Option<_>>()?))
+        };
+        let message = "--secret takes a variable's name and its hosts\n  hint: write --secret API_KEY=api.example.com, with the value in $API_KEY\n";
+        parse().ok_or_else(|| clap::Error::raw(clap::error::ErrorKind::InvalidValue, message))
+    }
 }
 
 fn unit<T: FromStr<Err = fumehood::Error>>(text: &str) -> Result<T, String> {
@@ -127,6 +169,11 @@ impl Policy {
             .each(&self.read, Builder::read)
             .each(&self.write, Builder::write)
             .each(&self.hide, Builder::hide)
+            .each(&self.allow_host, |builder, host| builder.allow_hosts([host]))
+            .each(&self.secret, |builder, (name, hosts)| builder.secret_from_env(name, hosts))
+            .each(&self.ca_cert, Builder::ca_cert)
+            .each(&self.audit_log, Builder::audit_log)
+            .each(&self.package, Builder::package)
             .each(&self.env, |builder, (name, value)| builder.env(name, value))
             .each(&forward_env, Builder::forward_env)
             .each(&self.timeout, Builder::timeout)
@@ -151,6 +198,9 @@ impl Policy {
         let sandbox = Sandbox::with_config(config).await?;
         if sandbox.config().keep_workspace() && sandbox.config().workspace().is_none() {
             report::note(&format!("the workspace is kept at {}", sandbox.working_dir().display()));
+        }
+        for &port in &self.expose {
+            report::note(&format!("port {port} is reachable at {}", sandbox.expose(port).await?));
         }
         Ok(Some(sandbox))
     }

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, anyhow};
-use fumehood::{Limit, Output, escape_controls};
+use fumehood::{Denial, Limit, Output, escape_controls};
 
 pub(crate) const TIMEOUT: u8 = 124;
 pub(crate) const FAILURE: u8 = 125;
@@ -41,7 +41,7 @@ pub(crate) fn failure(error: &anyhow::Error, json: bool) -> u8 {
     FAILURE
 }
 
-/// Says what the guest's own output does not: the limit that ended it, and any warnings.
+/// Says what the guest's own output does not: the limit that ended it, refused hosts, and any warnings.
 pub(crate) fn remarks(output: &Output) {
     if let (Some(limit), Some(error)) = (output.limit, &output.error) {
         let flag = match limit {
@@ -52,6 +52,9 @@ pub(crate) fn remarks(output: &Output) {
             _ => "ulimit -t",
         };
         note(&format!("{}; {flag} sets that limit", error.message));
+    }
+    for Denial { host, port, reason, hint, .. } in &output.denied {
+        note(&format!("{host}:{port} was refused, because {reason}; {hint}"));
     }
     output.warnings.iter().for_each(|warning| note(warning));
 }

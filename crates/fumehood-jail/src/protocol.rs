@@ -24,7 +24,7 @@ pub struct Launch {
 /// Init exists. Carries its pidfd.
 pub type Launched = Result<Cgroups, Failure>;
 
-/// The sandbox is built.
+/// The sandbox is built. Carries a first IPv4 socket, which saves a [`Request::Socket`].
 pub type Ready = Result<Report, Failure>;
 
 /// What init found that it could enforce.
@@ -41,6 +41,11 @@ pub enum Request {
     Spawn(Spawn),
     /// Answered by a [`FileReply`] or an error number.
     File(#[serde(with = "raw_path")] PathBuf, FileCall),
+    /// Answered by `()` with a new TCP socket of the sandbox's network, or by an error number.
+    Socket {
+        /// Whether it is for IPv6.
+        v6: bool,
+    },
     /// Answered by [`Gauges`].
     Gauges,
 }

@@ -1,10 +1,25 @@
-//! The network policies of fumehood.
+//! The network policies and the egress proxy of fumehood.
+//!
+//! This crate is internal: depend on `fumehood`, which exports the policies.
+//!
+//! Every way out goes through `gate`: a host is parsed once, allowed by name, resolved once, checked by
+//! address, and that address is dialled.
 
-/// Decides which hosts a guest may reach.
-pub trait NetworkPolicy: Send + Sync + 'static {}
+mod address;
+mod forward;
+mod gate;
+mod host;
+mod journal;
+mod pattern;
+mod policy;
+mod secrets;
+mod server;
+mod tls;
+mod tunnel;
 
-/// No host may be reached.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct DenyAll;
-
-impl NetworkPolicy for DenyAll {}
+pub use gate::{Network, Rules, SystemNetwork, Verdict};
+pub use journal::Denial;
+pub use pattern::{HostPattern, InvalidHost};
+pub use policy::{AllowAll, AllowList, CustomPolicy, DenyAll, DomainRequest, NetworkPolicy};
+pub use secrets::Secret;
+pub use server::{Proxy, Settings, serve_connections};

@@ -11,6 +11,7 @@ use std::task::{Context, Poll};
 
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::{ByteSize, Chunk, Enforced, ExitStatus, FileInfo, Limit, Result, Stream};
 
@@ -24,6 +25,12 @@ pub(crate) trait Backend: Send + Sync {
     async fn spawn(&self, spec: Spec) -> Result<Option<Process>>;
 
     fn files(&self) -> &dyn Files;
+
+    /// Listens on a port of the guest's loopback, or on any free one for 0.
+    async fn listen(&self, port: u16) -> Result<TcpListener>;
+
+    /// Connects to a port of the guest's loopback.
+    async fn connect(&self, port: u16) -> Result<TcpStream>;
 
     /// Read before work and again if it fails, to tell which limit it ran into.
     async fn pressure(&self) -> Pressure;

@@ -133,3 +133,11 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<crate::InvalidHost> for Error {
+    fn from(error: crate::InvalidHost) -> Self {
+        let text = error.to_string();
+        let (cause, hint) = text.rsplit_once("; ").unwrap_or((&text, ""));
+        Self::config("read a host", cause, hint)
+    }
+}

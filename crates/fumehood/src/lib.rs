@@ -31,9 +31,12 @@ mod discover;
 mod enforced;
 mod error;
 mod files;
+mod host_tools;
 mod interpreter;
 mod model_tools;
+mod network;
 mod output;
+mod packages;
 mod providers;
 mod runtime;
 mod sandbox;
@@ -43,17 +46,21 @@ mod transcript;
 mod units;
 mod words;
 
-pub use fumehood_proxy::{DenyAll, NetworkPolicy};
+pub use fumehood_proxy::{
+    AllowAll, AllowList, CustomPolicy, Denial, DenyAll, DomainRequest, HostPattern, InvalidHost,
+    NetworkPolicy,
+};
 
 pub use self::command::{Child, ChildHandle, ChildStdin, Command, Stdio};
 pub use self::config::{ForwardEnv, SandboxConfig, SandboxConfigBuilder, SandboxConfigData};
 pub use self::enforced::{Enforced, Shortfall};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::files::{FileInfo, FileKind, Transfer};
+pub use self::host_tools::HostTool;
 pub use self::interpreter::{Cell, Language, RunningCell};
 pub use self::model_tools::{ModelTool, ToolFormat, ToolResult};
 pub use self::output::{
-    CellError, Chunk, Denial, ExitStatus, Limit, Metadata, Output, RichResult, State, Stream, Truncated,
+    CellError, Chunk, ExitStatus, Limit, Metadata, Output, RichResult, State, Stream, Truncated,
 };
 #[cfg(target_os = "linux")]
 #[doc(hidden)]

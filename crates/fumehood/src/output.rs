@@ -7,6 +7,8 @@ use std::fmt;
 use serde::ser::SerializeStruct;
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::Denial;
+
 /// What a command or a cell did. It serializes to the JSON that every front end gives.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
@@ -180,20 +182,6 @@ pub struct Truncated {
     pub stdout: u64,
     /// From standard error.
     pub stderr: u64,
-}
-
-/// A network request that was refused.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Denial {
-    /// The host asked for.
-    pub host: String,
-    /// The port asked for.
-    pub port: u16,
-    /// Why it was refused.
-    pub reason: String,
-    /// The setting that would allow it.
-    pub hint: String,
 }
 
 /// Where work ran and what it took.

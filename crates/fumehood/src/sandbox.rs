@@ -1,6 +1,8 @@
 //! The public face of a sandbox.
 
 use std::fmt;
+use std::marker::PhantomData;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,7 +13,7 @@ use crate::core::Core;
 use crate::interpreter::Interpreters;
 use crate::{
     Cell, Command, DenyAll, Enforced, Error, FileInfo, ModelTool, NetworkPolicy, Output, Result,
-    SandboxConfig, SandboxConfigData, ToolResult, Transfer, files, model_tools, runtime,
+    SandboxConfig, SandboxConfigData, ToolResult, Transfer, files, model_tools, network, runtime,
 };
 
 /// The kernel refuses a single argument of 128 KiB.
@@ -27,7 +29,7 @@ const LONGEST_ARGUMENT: usize = 100 << 10;
 pub struct Sandbox<N: NetworkPolicy = DenyAll> {
     pub(crate) core: Arc<Core>,
     interpreters: Interpreters,
-    _network: N,
+    policy: PhantomData<N>,
 }
 
 impl Sandbox<DenyAll> {
@@ -57,8 +59,9 @@ impl<N: NetworkPolicy> Sandbox<N> {
     }
 
     async fn start(config: SandboxConfig<N>, callbacks: Callbacks) -> Result<Self> {
-        let core = Arc::new(runtime::enter(Core::start(config.data, config.hooks, callbacks)).await?);
-        Ok(Self { interpreters: Interpreters::new(core.clone()), core, _network: config.network })
+        let rules = network::rules(config.network, &callbacks);
+        let core = Arc::new(runtime::enter(Core::start(config.data, config.hooks, rules, callbacks)).await?);
+        Ok(Self { interpreters: Interpreters::new(core.clone()), core, policy: PhantomData })
     }
 
     /// Its unique id.
@@ -105,6 +108,31 @@ impl<N: NetworkPolicy> Sandbox<N> {
         let core = self.core.clone();
         let ended = runtime::handle()?.spawn_blocking(move || core.destroy()).await;
         ended.map_err(|error| Error::provider("end the sandbox", error))?
+    }
+
+    /// The proxy as the guest sees it, which is the only way out. Every command has it in `HTTP_PROXY` and
+    /// `HTTPS_PROXY`. It is empty for a provider that has none.
+    pub fn proxy_url(&self) -> String {
+        self.core.egress.as_ref().map(|_| network::proxy_url()).unwrap_or_default()
+    }
+
+    /// Replaces the network policy and `allow_hosts`. Open connections that it does not allow are cut.
+    pub async fn set_network_policy(&self, policy: impl NetworkPolicy) -> Result<()> {
+        let step = "set the network policy";
+        self.core.check_open(step)?;
+        let cause = format!("the {} provider has no way to enforce one", self.core.provider.name());
+        let egress = self
+            .core
+            .egress
+            .as_ref()
+            .ok_or_else(|| Error::unsupported(step, cause, "use the native provider"))?;
+        runtime::enter(egress.replace(&self.core, network::rules(policy, &self.core.callbacks))).await
+    }
+
+    /// Makes a port of the guest's reachable, by any user of this machine, at the loopback address that is
+    /// returned. The guest's server may start before or after.
+    pub async fn expose(&self, port: u16) -> Result<SocketAddr> {
+        runtime::enter(network::expose(&self.core, port)).await
     }
 
     /// Prepares to run a program, which is looked up on the guest's `PATH`.

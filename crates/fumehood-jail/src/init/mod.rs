@@ -17,6 +17,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use serde::{Deserialize, Serialize};
 
 use self::exec::Forker;
@@ -58,7 +59,13 @@ pub(crate) fn main(solo: Solo, confined: bool, owner: BorrowedFd<'_>, launcher: 
     let Some(control) = fds.pop() else { return 125 };
     match Init::new(solo, briefing, isolated, launcher) {
         Ok((mut init, report)) => {
-            if wire::send(&control, &Ready::Ok(report), &[]).is_ok() {
+            if wire::send(
+                &control,
+                &Ready::Ok(report),
+                tcp_socket(false).ok().as_ref().map(AsFd::as_fd).as_slice(),
+            )
+            .is_ok()
+            {
                 init.serve(control.as_fd(), owner).ok();
             }
             // The end of a process namespace's first process ends the rest.
@@ -72,6 +79,12 @@ pub(crate) fn main(solo: Solo, confined: bool, owner: BorrowedFd<'_>, launcher: 
             125
         }
     }
+}
+
+/// A socket belongs to the network that it was made in, whoever then binds or connects it.
+fn tcp_socket(v6: bool) -> rustix::io::Result<OwnedFd> {
+    let family = if v6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)
 }
 
 struct Init {
@@ -148,6 +161,11 @@ impl Init {
                 let mut opened = None;
                 let answer = files::serve(path, call, &mut opened).map_err(|errno| errno.raw_os_error());
                 wire::send(reply, &answer, opened.as_ref().map(AsFd::as_fd).as_slice()).ok();
+            }
+            Request::Socket { v6 } => {
+                let socket = tcp_socket(*v6);
+                let answer = socket.as_ref().map(drop).map_err(|errno| errno.raw_os_error());
+                wire::send(reply, &answer, socket.as_ref().ok().map(AsFd::as_fd).as_slice()).ok();
             }
             Request::Gauges => {
                 wire::send(reply, &self.watch.gauges(), &[]).ok();

@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use fumehood::{
-    Command, ErrorKind, Sandbox, SandboxConfigBuilder, SandboxConfigData, Stdio, TimeLimit, ToolFormat,
+    AllowList, Command, ErrorKind, HostPattern, Sandbox, SandboxConfigBuilder, SandboxConfigData, Stdio,
+    TimeLimit, ToolFormat,
 };
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::callbacks::{Callbacks, Policy, ToolSpec};
 use super::frame::Frame;
 use super::reply::{self, Name, Result, failure};
 use super::streams::Work;
@@ -18,29 +20,90 @@ use super::streams::Work;
 #[derive(Deserialize)]
 #[serde(tag = "method", rename_all = "snake_case")]
 enum Call {
-    Execute { language: String, interpreter: String, timeout: Option<TimeLimit>, streamed: bool },
+    Execute {
+        language: String,
+        interpreter: String,
+        timeout: Option<TimeLimit>,
+        streamed: bool,
+    },
     Run(Invocation),
     Spawn(Invocation),
-    Next { work: u64 },
-    Wait { work: u64, close_stdin: bool },
-    Write { work: u64 },
-    CloseStdin { work: u64 },
-    Signal { work: u64, signal: Option<i32> },
-    Resize { work: u64, rows: u16, columns: u16 },
-    Release { work: u64, kill: bool },
+    Next {
+        work: u64,
+    },
+    Wait {
+        work: u64,
+        close_stdin: bool,
+    },
+    Write {
+        work: u64,
+    },
+    CloseStdin {
+        work: u64,
+    },
+    Signal {
+        work: u64,
+        signal: Option<i32>,
+    },
+    Resize {
+        work: u64,
+        rows: u16,
+        columns: u16,
+    },
+    Release {
+        work: u64,
+        kill: bool,
+    },
+    Expose {
+        port: u16,
+    },
+    /// Without hosts, the client's own function decides.
+    SetAllowHosts {
+        hosts: Option<Vec<HostPattern>>,
+    },
+    NextQuestion,
+    Answer {
+        question: u64,
+        error: Option<String>,
+    },
     Interrupt,
     Reset,
-    ReadFile { path: Name },
-    WriteFile { path: Name },
-    MakeDir { path: Name },
-    ListDir { path: Name },
-    Stat { path: Name },
-    Remove { path: Name },
-    Rename { path: Name, to: Name },
-    Upload { host_path: Name, path: Name },
-    Download { path: Name, host_path: Name },
-    ToolDefinitions { format: ToolFormat },
-    CallTool { name: String },
+    ReadFile {
+        path: Name,
+    },
+    WriteFile {
+        path: Name,
+    },
+    MakeDir {
+        path: Name,
+    },
+    ListDir {
+        path: Name,
+    },
+    Stat {
+        path: Name,
+    },
+    Remove {
+        path: Name,
+    },
+    Rename {
+        path: Name,
+        to: Name,
+    },
+    Upload {
+        host_path: Name,
+        path: Name,
+    },
+    Download {
+        path: Name,
+        host_path: Name,
+    },
+    ToolDefinitions {
+        format: ToolFormat,
+    },
+    CallTool {
+        name: String,
+    },
 }
 
 #[derive(Deserialize)]
@@ -59,15 +122,24 @@ struct Invocation {
     followed: bool,
 }
 
+/// The client's own code.
+#[derive(Deserialize)]
+struct Hooks {
+    tools: Vec<ToolSpec>,
+    /// Whether it has a function for the network policy.
+    policy: bool,
+}
+
 struct Open {
-    sandbox: Sandbox,
+    sandbox: Sandbox<Option<Policy>>,
+    callbacks: Arc<Callbacks>,
     work: Mutex<HashMap<u64, Arc<Work>>>,
 }
 
 #[derive(Default)]
 pub(super) struct Sandboxes(Mutex<HashMap<u64, Arc<Open>>>);
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -88,10 +160,13 @@ impl Sandboxes {
     pub(super) async fn answer(&self, id: u64, Frame { mut head, body }: Frame) -> Result {
         let key = head["sandbox"].as_u64().unwrap_or_default();
         match head["method"].as_str() {
-            Some("create") => self.create(id, parse(head["settings"].take())?, body).await,
+            Some("create") => {
+                self.create(id, parse(head["settings"].take())?, parse(head["hooks"].take())?, body).await
+            }
             Some("destroy") => {
                 let open = lock(&self.0).remove(&key);
                 if let Some(open) = open {
+                    open.callbacks.close();
                     open.sandbox.destroy().await?;
                 }
                 Ok(Value::Null.into())
@@ -103,15 +178,26 @@ impl Sandboxes {
         }
     }
 
-    async fn create(&self, id: u64, settings: SandboxConfigData, namespace: Vec<u8>) -> Result {
-        let builder = SandboxConfigBuilder::from(settings);
+    async fn create(
+        &self,
+        id: u64,
+        settings: SandboxConfigData,
+        Hooks { tools, policy }: Hooks,
+        namespace: Vec<u8>,
+    ) -> Result {
+        let callbacks = Callbacks::new();
+        let builder = tools
+            .into_iter()
+            .fold(SandboxConfigBuilder::from(settings), |builder, tool| builder.tool(callbacks.tool(tool)));
         let builder = if namespace.is_empty() { builder } else { builder.namespace(namespace) };
+        let builder = builder.network(policy.then(|| callbacks.policy()));
         let sandbox = Sandbox::with_config(builder.build()?).await?;
         let facts = json!({
-            "id": sandbox.id(), "enforced": sandbox.enforced(), "warnings": sandbox.warnings(),
+            "id": sandbox.id(), "proxy_url": sandbox.proxy_url(),
+            "enforced": sandbox.enforced(), "warnings": sandbox.warnings(),
             "workspace": Name::of(sandbox.working_dir()), "guest_workspace": Name::of(sandbox.guest_working_dir()),
         });
-        lock(&self.0).insert(id, Arc::new(Open { sandbox, work: Mutex::default() }));
+        lock(&self.0).insert(id, Arc::new(Open { sandbox, callbacks, work: Mutex::default() }));
         Ok(facts.into())
     }
 }
@@ -187,6 +273,20 @@ impl Open {
                     .flat_map(|work| &work.handle)
                     .for_each(|handle| handle.kill());
             }
+            Call::Expose { port } => return Ok(json!(sandbox.expose(port).await?.port()).into()),
+            Call::SetAllowHosts { hosts: Some(hosts) } => {
+                sandbox.set_network_policy(AllowList::from_iter(hosts)).await?
+            }
+            Call::SetAllowHosts { hosts: None } => {
+                sandbox.set_network_policy(self.callbacks.policy()).await?
+            }
+            Call::NextQuestion => return Ok(self.callbacks.next().await.into()),
+            Call::Answer { question, error } => {
+                let result = || {
+                    serde_json::from_slice(&body).map_err(|error| format!("the result is not JSON: {error}"))
+                };
+                self.callbacks.answer(question, error.map_or_else(result, Err));
+            }
             Call::Interrupt => sandbox.interrupt(),
             Call::Reset => sandbox.reset().await?,
             Call::ReadFile { path } => {
@@ -229,7 +329,7 @@ impl Open {
 }
 
 impl Invocation {
-    fn command(self, sandbox: &Sandbox, input: Vec<u8>) -> Command<'_> {
+    fn command(self, sandbox: &Sandbox<Option<Policy>>, input: Vec<u8>) -> Command<'_> {
         let command = self.script.map_or_else(
             || sandbox.command(self.program.unwrap_or_default()),
             |script| sandbox.shell(script),

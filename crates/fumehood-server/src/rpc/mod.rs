@@ -5,6 +5,7 @@
 //! Calls run side by side. Streams are pulled with further calls, which gives back pressure for free.
 //! `{"cancel": id}` drops a call, and with it the work that it began.
 
+mod callbacks;
 mod calls;
 mod frame;
 mod reply;

@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
-use tokio::time::Instant;
 
 use super::child::Ending;
 use super::{Child, ChildHandle, ChildStdin, Command, Stdio, inherit};
 use crate::backend::{Event, Events, Exit, Order, Pressure, Process, Spec, Writer};
 use crate::capture::Captures;
 use crate::config::check_variable;
-use crate::core::Core;
+use crate::core::{Beginning, Core};
 use crate::runtime::{self, Scoped};
 use crate::transcript::Entry;
 use crate::{Chunk, Error, ExitStatus, Limit, Output, Result, Stream, files};
@@ -43,7 +42,7 @@ pub(super) async fn start(mut command: Command<'_>) -> Result<Child> {
     let (sender, chunks) = mpsc::channel(8);
     let run = Run {
         before: core.backend().pressure().await,
-        started: Instant::now(),
+        beginning: core.begin(),
         timeout: command.timeout.and_then(|limit| limit.duration()),
         routes: [command.stdout, command.stderr].map(|route| route.unwrap_or(Stdio::Piped)),
         captures: Captures::new(core.config.output_limit()),
@@ -113,7 +112,7 @@ async fn feed(mut writer: Writer, input: Option<Vec<u8>>, stdin: Stdio, is_termi
 struct Run {
     core: Arc<Core>,
     before: Pressure,
-    started: Instant,
+    beginning: Beginning,
     timeout: Option<Duration>,
     /// For standard output and standard error.
     routes: [Stdio; 2],
@@ -149,9 +148,9 @@ impl Run {
 
     async fn pump(&mut self, events: &mut (dyn Events + 'static)) -> Result<Exit> {
         loop {
-            let patience = self
-                .timeout
-                .map(|timeout| timeout.saturating_sub(self.started.elapsed()).saturating_add(LAST_RESORT));
+            let patience = self.timeout.map(|timeout| {
+                timeout.saturating_sub(self.beginning.time.elapsed()).saturating_add(LAST_RESORT)
+            });
             let event = tokio::select! {
                 biased;
                 event = events.next() => event?,
@@ -200,7 +199,7 @@ impl Run {
             Output { status: exit.status, limit, error, warnings: self.warnings, ..Output::default() };
         output.metadata.peak_memory = exit.peak_memory;
         self.captures.finish(&mut output);
-        self.core.complete(&mut output, self.started.elapsed());
+        self.core.complete(&mut output, self.beginning);
         self.entry.end(&output).await;
         if let Some(folder) = &self.scripts {
             // It is the guest's to remove too, and goes with the sandbox in any case.

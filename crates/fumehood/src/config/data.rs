@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::{ByteSize, Error, Result, TimeLimit};
+use crate::network::SecretSetting;
+use crate::{ByteSize, Error, HostPattern, Result, TimeLimit};
 
 /// Which of the caller's environment variables the guest gets.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
@@ -53,6 +54,11 @@ pub struct SandboxConfigData {
     pub(crate) read: Vec<PathBuf>,
     pub(crate) write: Vec<PathBuf>,
     pub(crate) hide: Vec<PathBuf>,
+    pub(crate) allow_hosts: Option<Vec<HostPattern>>,
+    pub(crate) secrets: BTreeMap<String, SecretSetting>,
+    pub(crate) ca_certs: Vec<PathBuf>,
+    pub(crate) audit_log: Option<PathBuf>,
+    pub(crate) packages: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) forward_env: Option<ForwardEnv>,
     pub(crate) timeout: Option<TimeLimit>,
@@ -69,6 +75,9 @@ pub struct SandboxConfigData {
     /// A pickled dictionary. It is bytes to us, and only the guest ever unpickles it.
     #[serde(skip)]
     pub(crate) namespace: Option<Vec<u8>>,
+    /// Whether some host is allowed at the start, so that the guest needs certificates and can install.
+    #[serde(skip)]
+    pub(crate) is_online: bool,
 }
 
 impl SandboxConfigData {
@@ -110,6 +119,31 @@ impl SandboxConfigData {
     /// The paths that are masked.
     pub fn hide(&self) -> &[PathBuf] {
         &self.hide
+    }
+
+    /// The hosts that the guest may reach, if that was set.
+    pub fn allow_hosts(&self) -> Option<&[HostPattern]> {
+        self.allow_hosts.as_deref()
+    }
+
+    /// The names of the secrets.
+    pub fn secrets(&self) -> impl Iterator<Item = &str> {
+        self.secrets.keys().map(String::as_str)
+    }
+
+    /// The files of extra certificate authorities.
+    pub fn ca_certs(&self) -> &[PathBuf] {
+        &self.ca_certs
+    }
+
+    /// The file that the network's audit log goes to.
+    pub fn audit_log(&self) -> Option<&Path> {
+        self.audit_log.as_deref()
+    }
+
+    /// The Python packages that are installed for the guest.
+    pub fn packages(&self) -> &[String] {
+        &self.packages
     }
 
     /// The variables set for the guest.
@@ -221,6 +255,22 @@ impl SandboxConfigData {
         if self.workspace.is_some() && self.workspace_parent.is_some() {
             let cause = "workspace_parent is only for a generated workspace";
             return refuse("set both workspace and workspace_parent".into(), cause, "leave one of them out");
+        }
+        if let Some(package) =
+            self.packages.iter().find(|package| !package.trim().starts_with(char::is_alphanumeric))
+        {
+            let hint = "give a name from the package index, such as pandas or pandas>=2";
+            return refuse(format!("install {package:?}"), "it is not a requirement", hint);
+        }
+        for name in self.secrets() {
+            check_variable(name.as_bytes(), b"")?;
+            if self.env.contains_key(name) {
+                return refuse(
+                    format!("use the secret {name}"),
+                    "env sets the same variable",
+                    "take it out of env",
+                );
+            }
         }
         if let Some(ForwardEnv::Names(names)) = &self.forward_env {
             names.iter().try_for_each(|name| check_variable(name.as_bytes(), b""))?;

@@ -40,9 +40,16 @@ fn anchor(data: &mut SandboxConfigData, folder: &Path) {
         .python
         .iter_mut()
         .filter(|python| python.components().count() > 1 || folder.join(python).is_dir());
-    let transcript = data.transcript.iter_mut().filter(|path| path.as_os_str() != "-");
+    let transcript =
+        data.transcript.iter_mut().chain(&mut data.audit_log).filter(|path| path.as_os_str() != "-");
     let folders = data.workspace.iter_mut().chain(&mut data.workspace_parent);
-    for path in folders.chain(&mut data.read).chain(&mut data.write).chain(python).chain(transcript) {
+    for path in folders
+        .chain(&mut data.read)
+        .chain(&mut data.write)
+        .chain(&mut data.ca_certs)
+        .chain(python)
+        .chain(transcript)
+    {
         *path = from_home(path).unwrap_or_else(|| folder.join(&path));
     }
     // These are relative to the workspace.

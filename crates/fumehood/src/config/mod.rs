@@ -9,13 +9,15 @@ use std::sync::Arc;
 
 pub(crate) use self::data::check_variable;
 pub use self::data::{ForwardEnv, SandboxConfigData};
+use crate::network::SecretSetting;
 use crate::transcript::Listener;
-use crate::{ByteSize, DenyAll, NetworkPolicy, Provider, Result, TimeLimit};
+use crate::{ByteSize, DenyAll, HostPattern, HostTool, NetworkPolicy, Provider, Result, TimeLimit};
 
 /// The caller's own code, which a sandbox calls.
 #[derive(Clone, Default)]
 pub(crate) struct Hooks {
     pub(crate) transcript: Option<Listener>,
+    pub(crate) tools: Vec<HostTool>,
 }
 
 impl fmt::Debug for Hooks {
@@ -132,6 +134,67 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
         self.with(|data| data.hide.push(path.into()))
     }
 
+    /// Lets the guest reach these hosts, through the proxy. `localhost:PORT` forwards that port of the host in.
+    /// An allowed host can also be sent anything that the guest can read.
+    pub fn allow_hosts(self, hosts: impl IntoIterator<Item = HostPattern>) -> Self {
+        self.with(|data| data.allow_hosts.get_or_insert_default().extend(hosts))
+    }
+
+    /// Decides on the hosts that `allow_hosts` does not name.
+    pub fn network<M: NetworkPolicy>(self, policy: M) -> SandboxConfigBuilder<M> {
+        let SandboxConfig { data, hooks, .. } = if policy.is_set() { self.allow_hosts([]) } else { self }.0;
+        SandboxConfigBuilder(SandboxConfig { data, hooks, network: policy })
+    }
+
+    /// Prepares the guest for hosts that a later policy will allow.
+    pub(crate) fn expect_network(&mut self) {
+        self.0.data.is_online = true;
+    }
+
+    /// Sets the variable `name` to a placeholder. The proxy puts `value` in its place, in the headers of
+    /// HTTPS requests to `hosts` alone, which must be allowed too.
+    pub fn secret(
+        self,
+        name: impl Into<String>,
+        value: impl Into<String>,
+        hosts: impl IntoIterator<Item = HostPattern>,
+    ) -> Self {
+        let setting = SecretSetting { value: Some(value.into()), hosts: hosts.into_iter().collect() };
+        self.with(|data| drop(data.secrets.insert(name.into(), setting)))
+    }
+
+    /// Likewise, with the value of the caller's own variable `name`.
+    pub fn secret_from_env(
+        self,
+        name: impl Into<String>,
+        hosts: impl IntoIterator<Item = HostPattern>,
+    ) -> Self {
+        let setting = SecretSetting { value: None, hosts: hosts.into_iter().collect() };
+        self.with(|data| drop(data.secrets.insert(name.into(), setting)))
+    }
+
+    /// Trusts the certificate authorities in a PEM file, besides the host's: in the guest and in the proxy.
+    pub fn ca_cert(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|data| data.ca_certs.push(path.into()))
+    }
+
+    /// Appends a line of JSON for each connection, allowed or refused, to a file, or to standard error for `-`.
+    pub fn audit_log(self, path: impl Into<PathBuf>) -> Self {
+        self.with(|data| data.audit_log = Some(path.into()))
+    }
+
+    /// Lets the guest call a function of the caller's.
+    pub fn tool(mut self, tool: HostTool) -> Self {
+        self.0.hooks.tools.push(tool);
+        self
+    }
+
+    /// Adds a requirement, such as `pandas>=2`, to a cached virtual environment that becomes the guest's
+    /// Python. It holds these packages alone, and the first start builds it.
+    pub fn package(self, requirement: impl Into<String>) -> Self {
+        self.with(|data| data.packages.push(requirement.into()))
+    }
+
     /// Sets a variable for the guest, over any that is forwarded.
     pub fn env(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.with(|data| drop(data.env.insert(name.into(), value.into())))
@@ -223,6 +286,7 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
     /// Checks the settings against each other and the provider. Paths are checked when a sandbox starts.
     pub fn build(self) -> Result<SandboxConfig<N>> {
         self.0.data.validate()?;
+        crate::host_tools::validate(&self.0.hooks.tools)?;
         Provider::named(self.0.data.provider())?.admit(&self.0.data)?;
         Ok(self.0)
     }

@@ -35,6 +35,13 @@ pub(crate) struct Footprint {
     pub(crate) links: Vec<Link>,
 }
 
+impl Traced {
+    /// Whether a link on the way lies in one of these folders.
+    pub(crate) fn passes_through(&self, folders: &[PathBuf]) -> bool {
+        self.links.iter().any(|link| is_beneath(&link.path, folders))
+    }
+}
+
 impl Footprint {
     /// Adds those of `parts` that exist beneath `prefix`, unless they are links, which could lead anywhere.
     fn add_parts<P: AsRef<Path>>(&mut self, prefix: &Path, parts: impl IntoIterator<Item = P>) {
@@ -108,6 +115,13 @@ fn on_path(name: &Path) -> impl Iterator<Item = PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
     let folders: Vec<_> = std::env::split_paths(&path).filter(|folder| folder.is_absolute()).collect();
     folders.into_iter().map(move |folder| folder.join(name)).filter(|candidate| is_executable(candidate))
+}
+
+/// A program on the caller's `PATH` that is a binary, and so not a shim that needs its home.
+pub(crate) fn program(name: &str) -> Option<PathBuf> {
+    on_path(Path::new(name))
+        .filter(|path| head(path).is_some_and(|start| start.starts_with("\x7fELF")))
+        .find_map(|path| path.canonicalize().ok())
 }
 
 fn is_executable(path: &Path) -> bool {

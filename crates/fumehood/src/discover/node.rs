@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use super::{Footprint, is_shared, on_path, trace};
 
 /// The folder that holds `node`, and what it needs.
-pub(crate) fn node() -> Option<(PathBuf, Footprint)> {
+pub(crate) fn node(writable: &[PathBuf]) -> Option<(PathBuf, Footprint)> {
     on_path(Path::new("node")).find_map(|candidate| {
-        let program = trace(&candidate).ok()?.real;
+        // A link that a guest could have made gets nothing granted.
+        let program = trace(&candidate).ok().filter(|traced| !traced.passes_through(writable))?.real;
         let folder = program.parent().filter(|_| program.ends_with("bin/node"))?;
-        // The headers mark an installation. A planted link to anywhere else gets nothing granted.
+        // The headers mark an installation.
         let prefix = folder.parent().filter(|prefix| prefix.join("include/node/node.h").is_file())?;
         let mut footprint = Footprint::default();
         if is_shared(prefix) {

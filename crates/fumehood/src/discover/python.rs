@@ -12,6 +12,11 @@ pub(crate) struct Python {
     pub(crate) executable: PathBuf,
     /// The virtual environment, if it is in one.
     pub(crate) environment: Option<PathBuf>,
+    /// Whether that environment also has its installation's packages.
+    pub(crate) sees_base: bool,
+    /// The installation's own program, and the name of its library's folder, such as `python3.12`.
+    pub(crate) interpreter: PathBuf,
+    pub(crate) library: PathBuf,
     pub(crate) footprint: Footprint,
 }
 
@@ -78,42 +83,64 @@ fn examine(path: &Path, writable: &[PathBuf]) -> Result<Python, String> {
         return Err("it is not an executable file".into());
     }
     let folder = trace(path.parent().unwrap_or(path)).map_err(|error| error.to_string())?;
+    let is_planted = program.passes_through(writable) || is_beneath(&folder.real, writable);
     let mut footprint = Footprint { paths: Vec::new(), links: program.links };
     let environment =
         folder.real.parent().and_then(|prefix| Some((prefix, head(&prefix.join("pyvenv.cfg"))?)));
     let Some((prefix, settings)) = environment else {
-        add_installation(&mut footprint, &program.real)?;
-        return Ok(Python { executable: program.real, environment: None, footprint });
+        let library = add_installation(&mut footprint, &program.real, is_planted)?;
+        let (executable, interpreter) = (program.real.clone(), program.real);
+        return Ok(Python {
+            executable,
+            environment: None,
+            sees_base: true,
+            interpreter,
+            library,
+            footprint,
+        });
     };
 
     // A guest chose where its own links lead, so then only what makes up an environment is shown.
-    if is_shared(prefix) || folder.links.iter().any(|link| is_beneath(&link.path, writable)) {
+    if is_shared(prefix) || folder.passes_through(writable) {
         footprint.add_parts(prefix, ["pyvenv.cfg", "bin", "lib", "lib64", "include"]);
     } else {
         footprint.paths.push(prefix.to_owned());
     }
-    let setting = |line: &str| {
-        line.split_once('=')
-            .filter(|(key, _)| key.trim() == "home")
-            .map(|(_, value)| PathBuf::from(value.trim()))
+    let setting = |wanted: &str| {
+        settings
+            .lines()
+            .filter_map(|line| line.split_once('='))
+            .find(|(key, _)| key.trim() == wanted)
+            .map(|(_, value)| value.trim())
     };
-    let home = settings.lines().find_map(setting).ok_or("its pyvenv.cfg names no home")?;
+    let home = Path::new(setting("home").ok_or("its pyvenv.cfg names no home")?);
     let base = ["python3", "python"].iter().find_map(|name| trace(&home.join(name)).ok());
     // An environment made with `--copies` has no link to follow.
-    let is_copy = program.real.starts_with(prefix);
-    let interpreter = if is_copy { base.as_ref().map(|base| &base.real) } else { Some(&program.real) };
-    add_installation(
-        &mut footprint,
-        interpreter.ok_or_else(|| format!("its home, {}, has no Python", home.display()))?,
-    )?;
+    let interpreter = if program.real.starts_with(prefix) {
+        base.as_ref().map(|base| base.real.clone())
+    } else {
+        Some(program.real)
+    };
+    let interpreter = interpreter.ok_or_else(|| format!("its home, {}, has no Python", home.display()))?;
+    let library = add_installation(&mut footprint, &interpreter, is_planted)?;
     footprint.links.extend(base.into_iter().flat_map(|base| base.links));
-    let executable = folder.real.join(path.file_name().unwrap_or_default());
-    Ok(Python { executable, environment: Some(prefix.to_owned()), footprint })
+    let (executable, sees_base) = (
+        folder.real.join(path.file_name().unwrap_or_default()),
+        setting("include-system-site-packages") == Some("true"),
+    );
+    Ok(Python {
+        executable,
+        environment: Some(prefix.to_owned()),
+        sees_base,
+        interpreter,
+        library,
+        footprint,
+    })
 }
 
-/// Adds the installation that `program` belongs to, once it has proved to be one. That is what stops
-/// a planted link from getting any other folder granted.
-fn add_installation(footprint: &mut Footprint, program: &Path) -> Result<(), String> {
+/// Adds the installation that `program` belongs to, once it has proved to be one, and returns the name of
+/// its library. If a guest may have chosen it, its settings and other environments are left out.
+fn add_installation(footprint: &mut Footprint, program: &Path, is_planted: bool) -> Result<PathBuf, String> {
     let is_python = |name: &str| ["python", "pypy", "graalpy"].iter().any(|stem| name.starts_with(stem));
     let refusal = || format!("{} is not the interpreter of a Python installation", program.display());
     let name = program
@@ -132,18 +159,18 @@ fn add_installation(footprint: &mut Footprint, program: &Path) -> Result<(), Str
         let is_ours = |name: &str| is_python(name.strip_prefix("lib").unwrap_or(name));
         entries.filter(move |entry| entry.file_name().to_str().is_some_and(is_ours)).map(|entry| entry.path())
     };
-    if !prefix.join("lib").join(name).join("os.py").is_file()
-        && !libraries().any(|library| library.join("os.py").is_file())
-    {
-        return Err(refusal());
-    }
+    let mut candidates =
+        ["lib", "lib64"].into_iter().map(|lib| prefix.join(lib).join(name)).chain(libraries());
+    let library = candidates.find(|library| library.join("os.py").is_file()).ok_or_else(refusal)?;
     if is_shared(prefix) {
         footprint.paths.push(program.to_owned());
         footprint.add_parts(prefix, libraries());
+    } else if is_planted {
+        footprint.add_parts(prefix, ["bin", "lib", "lib64", "include", "share"]);
     } else {
         footprint.paths.push(prefix.to_owned());
     }
-    Ok(())
+    Ok(library.file_name().unwrap_or_default().into())
 }
 
 #[cfg(test)]
@@ -204,6 +231,14 @@ mod tests {
         let error = python(Some(&executable), &[base.join("work")]).unwrap_err();
 
         assert!(error.cause().contains("is not the interpreter of a Python installation"), "{error}");
+    }
+
+    #[test]
+    fn an_installation_that_a_guest_may_have_chosen_is_granted_without_its_settings() {
+        let (_folder, base) = base();
+        let executable = environment(&base.join("work/.venv"), &install(&base.join("conda")));
+        let paths = python(Some(&executable), &[base.join("work")]).unwrap().footprint.paths;
+        assert_eq!(paths, ["work/.venv", "conda/bin", "conda/lib"].map(|path| base.join(path)));
     }
 
     #[test]

@@ -85,12 +85,18 @@ pub(crate) async fn read(core: &Core, path: &Path) -> Result<Vec<u8>> {
 
 pub(crate) async fn write(core: &Core, path: &Path, contents: &[u8]) -> Result<()> {
     let (files, full) = locate(core, path);
-    let written = async {
-        let mut writer = create(files, &full, None).await?;
-        writer.write_all(contents).await?;
-        writer.shutdown().await
-    };
-    written.await.map_err(|error| Error::file("write", path, error))
+    fill(files, &full, contents, None).await.map_err(|error| Error::file("write", path, error))
+}
+
+/// Writes a file of our own, at an absolute path.
+pub(crate) async fn put(files: &dyn Files, path: &Path, contents: &[u8], mode: Option<u32>) -> Result<()> {
+    fill(files, path, contents, mode).await.map_err(|error| Error::file("write", path, error))
+}
+
+async fn fill(files: &dyn Files, path: &Path, contents: &[u8], mode: Option<u32>) -> io::Result<()> {
+    let mut writer = create(files, path, mode).await?;
+    writer.write_all(contents).await?;
+    writer.shutdown().await
 }
 
 /// Opens a file for writing, and makes the folders above it if it must.

@@ -106,6 +106,7 @@ fn python_settings(core: &Core) -> serde_json::Value {
         // A cell that rewrites all that it has needs the same again, while a standby holds the old pages.
         "standby_limit": core.facts.memory.map(|memory| memory.bytes() / 2),
         "restriction": restriction,
+        "tools": !core.tools.is_empty(),
         "namespace": config.namespace.as_ref().map(|pickle| BASE64_STANDARD.encode(pickle)),
     })
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Notify, mpsc, oneshot, watch};
-use tokio::time::Instant;
 
 use super::Language;
 use super::frames::Done;
@@ -155,7 +154,7 @@ impl Session {
     }
 
     async fn run(&mut self, request: &mut Request) -> Result<Output> {
-        let (core, interrupts, started) = (self.core.clone(), self.interrupts.clone(), Instant::now());
+        let (core, interrupts, beginning) = (self.core.clone(), self.interrupts.clone(), self.core.begin());
         let interrupted = interrupts.notified();
         let mut entry = Entry::begin(&core, || format!("{} cell: {}", self.language, request.code)).await;
         let before = core.backend().pressure().await;
@@ -182,7 +181,7 @@ impl Session {
             _ => self.replace(stop != Some(Stop::Reset)).await?,
         };
         let mut output = self.report(end, stop, limit, state, request.timeout);
-        core.complete(&mut output, started.elapsed());
+        core.complete(&mut output, beginning);
         entry.end(&output).await;
         Ok(output)
     }

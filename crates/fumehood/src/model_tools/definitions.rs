@@ -122,7 +122,7 @@ fn about_execution(core: &Core) -> Vec<String> {
             "You can write only the working directory, your home, /tmp{}. Besides those you can read only the system's programs{}. {}",
             listed(config.write()),
             listed(config.read()),
-            core.network_summary(),
+            core.egress.as_ref().map(|egress| egress.summary()).unwrap_or_default(),
         ),
         false => "The code runs directly on the user's machine, with its files and network, so take care.".into(),
     });
@@ -134,6 +134,15 @@ fn about_execution(core: &Core) -> Vec<String> {
             limit.as_secs_f64()
         ));
     }
+    if !config.packages().is_empty() {
+        sentences.push(format!("These packages are installed: {}.", config.packages().join(", ")));
+    }
+    sentences.extend(
+        config.secrets().map(|name| format!("The variable {name} holds a credential for request headers.")),
+    );
+    sentences.extend(core.tools.iter().map(|tool| {
+        format!("Python has the function {}, which is also a command. {}", tool.signature(), tool.description)
+    }));
     sentences.extend(facts.memory.map(|memory| format!("Memory is limited to {memory}.")));
     sentences.extend(config.max_disk().map(|disk| format!("Files are limited to {disk} in all.")));
     sentences

@@ -36,6 +36,8 @@ pub enum Capability {
     Grants,
     /// It enforces `memory`, `cpus`, `max_processes` and `max_disk`.
     Limits,
+    /// It enforces `allow_hosts`, a network policy and `secrets`.
+    Network,
     /// It can give a command a terminal.
     Terminal,
     /// Its interpreters keep their variables through a timeout.
@@ -94,6 +96,10 @@ impl Provider {
             ("read", !config.read.is_empty(), Capability::Grants),
             ("write", !config.write.is_empty(), Capability::Grants),
             ("hide", !config.hide.is_empty(), Capability::Grants),
+            ("allow_hosts", config.allow_hosts.is_some(), Capability::Network),
+            ("secrets", !config.secrets.is_empty(), Capability::Network),
+            ("ca_certs", !config.ca_certs.is_empty(), Capability::Network),
+            ("audit_log", config.audit_log.is_some(), Capability::Network),
             ("memory", config.memory.is_some(), Capability::Limits),
             ("cpus", config.cpus.is_some(), Capability::Limits),
             ("max_processes", config.max_processes.is_some(), Capability::Limits),
@@ -118,7 +124,18 @@ impl Provider {
     pub(crate) fn dry_run(&self, config: &SandboxConfigData) -> Result<String> {
         let timeout = config.timeout().duration().map_or("none".to_owned(), |limit| format!("{limit:?}"));
         let (name, output, rest) = (self.name, config.max_output(), (self.dry_run)(config)?);
-        Ok(format!("provider: {name}\ntimeout: {timeout}\nmax_output: {output}\n{rest}"))
+        let hosts = config.allow_hosts().unwrap_or_default().iter().map(ToString::to_string).collect();
+        let secrets = config
+            .secrets
+            .iter()
+            .flat_map(|(name, secret)| secret.hosts.iter().map(move |host| format!("{name} for {host}")));
+        let lists =
+            [("allow_hosts", hosts), ("secrets", secrets.collect()), ("packages", config.packages.clone())];
+        let listed = lists.into_iter().filter(|(_, items): &(_, Vec<_>)| !items.is_empty());
+        let lists: String = listed
+            .map(|(setting, items)| format!("{setting}: {}\n", crate::escape_controls(&items.join(", "))))
+            .collect();
+        Ok(format!("provider: {name}\ntimeout: {timeout}\nmax_output: {output}\n{lists}{rest}"))
     }
 
     pub(crate) async fn start(&self, config: &SandboxConfigData, id: &str) -> Result<Started> {

@@ -16,6 +16,7 @@ from typing import Any, cast
 CO_COROUTINE = 0x80
 FUTURES = __future__.annotations.compiler_flag
 ESCAPE = re.compile(r"(\s*)(?:!(.*)|%(pip\b.*)|%matplotlib\b.*)", re.DOTALL)
+OURS = re.compile(r"^<_fumehood|/tools/host_tools\.py$")
 SHELL = "__fumehood_shell__"
 
 # What the interpreter started with: the standard library and site-packages, and not the workspace.
@@ -134,7 +135,7 @@ def _hide_ours(report: TracebackException) -> None:
     while pending:
         current = pending.pop()
         current.stack = StackSummary(
-            frame for frame in current.stack if not frame.filename.startswith("<_fumehood")
+            frame for frame in current.stack if not OURS.search(frame.filename)
         )
         related = [current.__cause__, current.__context__, *(getattr(current, "exceptions", None) or ())]
         pending.extend(other for other in related if other is not None)

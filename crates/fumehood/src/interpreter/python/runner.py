@@ -69,6 +69,9 @@ class Runner:
             )
         sys.meta_path.insert(0, AfterImport())
         sys.argv = [""]
+        if settings["tools"]:
+            tools = __import__("host_tools")
+            self.namespace.update({name: getattr(tools, name) for name in tools.__all__})
         if settings["namespace"] is not None:
             self.namespace.update(_unpickle(settings["namespace"]))
         sys.path.insert(0, "")

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::super::{explicit, forwarded};
+use super::layer;
 use super::survey::{OWN, Survey};
 use crate::backend::Environment;
 use crate::{ForwardEnv, SandboxConfigData};
@@ -33,7 +34,8 @@ pub(super) fn build(config: &SandboxConfigData, survey: &Survey) -> Environment 
     {
         set(name, value.into());
     }
-    if let Some(environment) = survey.python.as_ref().ok().and_then(|python| python.environment.clone()) {
+    let chosen = || survey.python.as_ref().ok().and_then(|python| python.environment.clone());
+    if let Some(environment) = survey.has_layer.then(layer::prefix).or_else(chosen) {
         set("VIRTUAL_ENV", environment.into());
     }
     // One pool of threads should leave most of the process limit for everything else.
@@ -64,7 +66,9 @@ fn path(survey: &Survey) -> OsString {
     let (own, user) = (Path::new(OWN).join("bin"), survey.home().join(".local/bin"));
     let node = survey.node.as_ref().map(|(folder, _)| folder.as_path());
     let system = SYSTEM_PATH.map(Path::new);
-    let added = first.into_iter().chain([own.as_path(), &user]).chain(later).chain(node);
+    let layer = survey.has_layer.then(|| layer::prefix().join("bin"));
+    let added =
+        layer.as_deref().into_iter().chain(first).chain([own.as_path(), &user]).chain(later).chain(node);
     let folders = added.filter(|folder| !system.contains(folder)).chain(system);
     folders.map(|folder| PathBuf::from(folder).into_os_string()).collect::<Vec<_>>().join(":".as_ref())
 }

@@ -5,6 +5,7 @@
 
 mod environment;
 mod git;
+mod layer;
 mod plan;
 mod remedies;
 mod survey;
@@ -29,6 +30,7 @@ pub(super) const NATIVE: Provider = Provider {
         Capability::Isolation,
         Capability::Grants,
         Capability::Limits,
+        Capability::Network,
         Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
@@ -58,10 +60,12 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
         workspace: survey.workspace().to_owned(),
         host_workspace,
         workspace_is_apart: config.max_disk.is_some(),
-        temp: "/tmp/.fumehood".into(),
+        temp: survey::TEMP.into(),
         env: environment::build(&config, &survey),
         memory: Some(ByteSize::new(survey.limits.memory)),
-        python: survey.python.map(|python| python.executable),
+        python: survey.python.map(|python| {
+            if survey.has_layer { layer::prefix().join("bin/python") } else { python.executable }
+        }),
         warnings: survey.warnings,
     };
     Ok((Box::new(backend), facts))

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use fumehood_jail::Plan;
 use fumehood_jail::plan::{Access, Entry, GUEST_ID, Node};
 
-use super::survey::{GENERATED_WORKSPACE, OWN, Survey, Workspace};
+use super::layer;
+use super::survey::{GENERATED_WORKSPACE, OWN, Survey, TEMP, Workspace};
+use crate::network::PROXY_PORT;
 
 const HOSTNAME: &str = "fumehood";
 
@@ -50,10 +52,20 @@ fn skeleton(survey: &Survey) -> Nodes {
     let home = survey.home();
     let (file, link) = (Node::File, |target: &str| Node::Link(target.into()));
     let user = format!("user:x:{GUEST_ID}:{GUEST_ID}:user:{}:/bin/bash\n", home.display());
+    let connect = include_str!("connect.sh").replace("@PROXY_PORT@", &PROXY_PORT.to_string());
     let fixed = [
         ("/proc", Node::Proc),
         ("/tmp", Node::Scratch { mode: 0o1777 }),
-        ("/var/tmp", link("/tmp")),
+        ("/var/tmp", Node::Scratch { mode: 0o1777 }),
+        (TEMP, Node::Scratch { mode: 0o700 }),
+        ("/.fumehood/bin/fumehood-connect", Node::Script(connect.into())),
+        (
+            "/etc/ssh/ssh_config",
+            file(
+                "Host * !localhost !127.0.0.1\n    ProxyCommand /.fumehood/bin/fumehood-connect %h %p\n"
+                    .into(),
+            ),
+        ),
         ("/dev/shm", Node::Scratch { mode: 0o1777 }),
         ("/dev/pts", Node::Terminals),
         ("/dev/ptmx", link("pts/ptmx")),
@@ -84,6 +96,7 @@ fn skeleton(survey: &Survey) -> Nodes {
     ];
     let mut nodes: Nodes = fixed.into_iter().map(|(path, node)| (path.into(), node)).collect();
     nodes.insert(home, Node::Scratch { mode: 0o700 });
+    nodes.extend(survey.python.iter().filter(|_| survey.has_layer).flat_map(layer::nodes));
     // A virtual environment has both names already. These are not links, because Python would take a link's
     // path for its own, and write that into the environments and scripts that it makes.
     if let Some(python) = survey.python.as_ref().ok().filter(|python| python.environment.is_none()) {
@@ -161,8 +174,12 @@ mod tests {
             python: Ok(Python {
                 executable: format!("{prefix}/bin/python3.12").into(),
                 environment: None,
+                sees_base: true,
+                interpreter: PathBuf::new(),
+                library: PathBuf::new(),
                 footprint,
             }),
+            has_layer: false,
             node: None,
             limits: Limits {
                 memory: 1 << 30,

@@ -14,6 +14,9 @@ pub(super) const GENERATED_WORKSPACE: &str = "/workspace";
 /// Our own files in the guest. No grant can cover this.
 pub(super) const OWN: &str = "/.fumehood";
 
+/// Those of them that are written while it runs.
+pub(super) const TEMP: &str = "/.fumehood/run";
+
 pub(super) enum Workspace {
     Named(PathBuf),
     Generated,
@@ -28,6 +31,8 @@ pub(super) struct Survey {
     pub(super) sealed: Vec<Traced>,
     pub(super) hidden: Vec<Traced>,
     pub(super) python: Result<Python>,
+    /// Whether a private environment lies on top of that Python.
+    pub(super) has_layer: bool,
     pub(super) node: Option<(PathBuf, Footprint)>,
     pub(super) limits: Limits,
     pub(super) warnings: Vec<String>,
@@ -52,9 +57,14 @@ impl Survey {
         if let (Err(error), Some(_)) = (&python, config.python()) {
             return Err(error.clone());
         }
+        let is_read_only =
+            |python: &Python| !writable.iter().any(|folder| python.executable.starts_with(folder));
+        let has_layer =
+            (config.is_online || !config.packages.is_empty()) && python.as_ref().is_ok_and(is_read_only);
         let (system, node, sealed, hidden, warnings) =
-            (system::entries(), discover::node(), vec![], vec![], vec![]);
-        let mut survey = Self { system, workspace, grants, sealed, hidden, python, node, limits, warnings };
+            (system::entries(), discover::node(&writable), vec![], vec![], vec![]);
+        let mut survey =
+            Self { system, workspace, grants, sealed, hidden, python, has_layer, node, limits, warnings };
         survey.protect_git(&writable);
         survey.hide(config)?;
         Ok(survey)
@@ -153,8 +163,22 @@ impl Survey {
                     .push(format!("{} is not hidden, because it does not exist.", path.display())),
             }
         }
-        // It holds other sandboxes' workspaces, and the records that say what a sweep removes.
-        trace(&state::location()?).map_or(Ok(()), |state| self.add_hidden(state))
+        self.guard_state()
+    }
+
+    /// The state directory holds other sandboxes' files, the records that say what a sweep removes, and
+    /// environments that other sandboxes run.
+    fn guard_state(&mut self) -> Result<()> {
+        let Some(state) =
+            trace(&state::location()?).ok().filter(|state| self.granted_access(&state.real).is_some())
+        else {
+            return Ok(());
+        };
+        for private in ["live", "workspaces", "temp"] {
+            self.add_hidden(Traced { real: state::folder(private)?, links: Vec::new() })?;
+        }
+        self.sealed.push(Traced { real: state::folder("environments")?, links: state.links });
+        Ok(())
     }
 
     fn add_hidden(&mut self, traced: Traced) -> Result<()> {

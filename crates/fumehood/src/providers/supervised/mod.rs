@@ -6,6 +6,7 @@ mod process;
 mod socket;
 
 use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,6 +17,7 @@ use fumehood_jail::{Cgroups, Failure, Launcher, Plan, Stage, wire};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 use serde::de::DeserializeOwned;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 pub(super) use self::lease::Lease;
 use self::socket::Socket;
@@ -47,6 +49,7 @@ pub(super) struct Supervised {
     init: OwnedFd,
     confined: bool,
     has_run: AtomicBool,
+    first_socket: Mutex<Option<OwnedFd>>,
     cgroups: Cgroups,
     lease: Lease,
 }
@@ -65,9 +68,17 @@ impl Supervised {
         let (launched, mut fds) = control.receive::<Launched>().await.map_err(lost)?;
         let cgroups = launched.map_err(super::native::explain)?;
         let init = fds.pop().ok_or_else(|| lost(io::ErrorKind::InvalidData.into()))?;
-        let this =
-            Self { control, init, confined: launch.plan.is_some(), has_run: false.into(), cgroups, lease };
-        let (ready, _) = this.control.receive::<Ready>().await.map_err(lost)?;
+        let this = Self {
+            control,
+            init,
+            confined: launch.plan.is_some(),
+            has_run: false.into(),
+            first_socket: Mutex::default(),
+            cgroups,
+            lease,
+        };
+        let (ready, mut fds) = this.control.receive::<Ready>().await.map_err(lost)?;
+        *lock(&this.first_socket) = fds.pop();
         Ok((this, ready.map_err(super::native::explain)?))
     }
 
@@ -90,6 +101,17 @@ impl Supervised {
             Ok((answer, fds, reply))
         };
         exchange.await.map_err(|error| socket::failed(step, &error))
+    }
+
+    async fn tcp_socket(&self, step: &str, v6: bool) -> Result<TcpSocket> {
+        let first = lock(&self.first_socket).take_if(|_| !v6);
+        let socket = match first {
+            Some(socket) => Some(socket),
+            None => self.ask::<Result<(), i32>>(step, &Request::Socket { v6 }).await?.1.pop(),
+        };
+        Ok(TcpSocket::from_std_stream(
+            socket.ok_or_else(|| Error::provider(step, "no socket can be made there"))?.into(),
+        ))
     }
 
     fn wait_for_init(&self) -> io::Result<bool> {
@@ -129,6 +151,29 @@ impl Backend for Supervised {
 
     fn files(&self) -> &dyn Files {
         self
+    }
+
+    async fn listen(&self, port: u16) -> Result<TcpListener> {
+        let step = format!("listen on port {port} in the sandbox");
+        let socket = self.tcp_socket(&step, false).await?;
+        let listening = socket.bind((Ipv4Addr::LOCALHOST, port).into()).and_then(|()| socket.listen(1024));
+        listening
+            .map_err(|error| Error::config(step, error, "use a port that nothing in the sandbox has taken"))
+    }
+
+    async fn connect(&self, port: u16) -> Result<TcpStream> {
+        let step = format!("connect to port {port} in the sandbox");
+        let connected =
+            match self.tcp_socket(&step, false).await?.connect((Ipv4Addr::LOCALHOST, port).into()).await {
+                // A server that was told `localhost` may have taken the other one.
+                Err(_) => {
+                    self.tcp_socket(&step, true).await?.connect((Ipv6Addr::LOCALHOST, port).into()).await
+                }
+                connected => connected,
+            };
+        connected
+            .and_then(|stream| stream.set_nodelay(true).map(|()| stream))
+            .map_err(|error| Error::provider(step, error))
     }
 
     async fn pressure(&self) -> Pressure {

@@ -233,6 +233,7 @@ pub(super) async fn a_policy_is_enforced_or_refused(subject: Subject) {
         (Capability::Grants, "filesystem", config().read(folder.path())),
         (Capability::Grants, "filesystem", config().write(folder.path())),
         (Capability::Grants, "filesystem", config().hide(folder.path())),
+        (Capability::Network, "network", config().allow_hosts([])),
         (Capability::Isolation, "isolation", config().isolation("namespaces")),
     ];
     for (capability, name, builder) in asked {

@@ -4,6 +4,7 @@
 mod commands;
 mod files;
 mod interpreter;
+mod ways_out;
 
 use fumehood::{Capability, Provider, Sandbox, SandboxConfigBuilder};
 
@@ -83,5 +84,10 @@ suite! {
             a_timeout_tells_the_truth_about_state
             interpreters_are_independent
             bash_keeps_its_state;
+        ways_out:
+            a_host_tool_is_a_function_and_a_command
+            a_host_tool_does_not_outlast_the_timeout
+            an_exposed_port_reaches_the_guest_until_the_end
+            a_custom_policy_is_enforced_or_refused;
     }
 }

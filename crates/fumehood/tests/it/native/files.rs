@@ -22,7 +22,7 @@ async fn the_root_has_no_host_accounts_sockets_or_settings() {
         ok(&sandbox, "cut -d: -f1 /etc/passwd | xargs; ls -A /tmp ~ /dev/shm | grep -c '^[^/]' || :").await,
         "root user nobody\n0"
     );
-    ok(&sandbox, "for p in /run /etc/shadow /etc/ssh /etc/ssl/private /etc/machine-id /sys/fs; do test ! -e $p || exit; done").await;
+    ok(&sandbox, "for p in /run /etc/shadow /etc/ssh/sshd_config /etc/ssl/private /etc/machine-id /sys/fs; do test ! -e $p || exit; done").await;
 }
 
 #[tokio::test]

@@ -1,0 +1,95 @@
+use std::io::Read;
+use std::net::{TcpListener, TcpStream};
+
+use fumehood::{Capability, CustomPolicy, DenyAll, DomainRequest, ErrorKind, HostTool, Limit, Sandbox};
+
+use super::Subject;
+use crate::support::{SECOND, eventually, ok, py, sh, start, value};
+
+#[derive(serde::Deserialize)]
+struct Repeat {
+    text: String,
+    times: usize,
+}
+
+pub(super) async fn a_host_tool_is_a_function_and_a_command(subject: Subject) {
+    let add = HostTool::new("add", async |(a, b): (i64, i64)| a.checked_add(b).ok_or("too large"));
+    let repeat = HostTool::new("repeat", async |Repeat { text, times }| Ok::<_, String>(text.repeat(times)));
+    let sandbox =
+        start(subject.config().tool(add).tool(repeat.text_parameter("text").parameter("times"))).await;
+
+    assert_eq!(value(&sandbox, "add(1, 2), repeat('é', times=2)").await, "(3, 'éé')");
+    assert_eq!(py(&sandbox, "from host_tools import add\nprint(add(1, 2))").await, "3");
+    let commands =
+        r#"add 1 -2; repeat 1.10 2; repeat --times=2 --text '"$(é) '; repeat '{"text": "a", "times": 1}'"#;
+    assert_eq!(ok(&sandbox, commands).await, "-1\n1.101.10\n\"$(é) \"$(é) \na");
+    assert_eq!(ok(&sandbox, "curl -s -d '[1, 2]' $FUMEHOOD_IPC_ENDPOINT/add").await, "3");
+
+    let failures = [
+        ("add(2**62, 2**62)", "too large"),
+        ("add('a', 1)", "bad arguments"),
+        ("repeat('x', 2**25)", "larger than 16M"),
+    ];
+    for (cell, message) in failures {
+        let error = sandbox.execute(cell).await.unwrap().error.unwrap();
+        assert!(error.name == "HostToolError" && error.message.contains(message), "{error:?}");
+    }
+    assert_eq!(sh(&sandbox, "add 1").await.status.code(), Some(1));
+    let status = "curl -so /dev/null -w '%{http_code} '";
+    let refused = format!(
+        "{status} -d '[1, 2]' ${{FUMEHOOD_IPC_ENDPOINT}}0/add; head -c 5M /dev/zero | {status} --data-binary @- $FUMEHOOD_IPC_ENDPOINT/add; :"
+    );
+    assert!(
+        ok(&sandbox, &refused).await.starts_with("404 ") && !ok(&sandbox, &refused).await.contains("422")
+    );
+}
+
+pub(super) async fn a_host_tool_does_not_outlast_the_timeout(subject: Subject) {
+    let blocking = HostTool::new("block", async |()| {
+        std::thread::sleep(20 * SECOND);
+        Ok::<_, String>(())
+    });
+    let sandbox = start(subject.config().tool(blocking)).await;
+    assert_eq!(sandbox.cell("block()").timeout(SECOND).run().await.unwrap().limit, Some(Limit::Timeout));
+    assert_eq!(value(&sandbox, "1").await, "1");
+}
+
+pub(super) async fn an_exposed_port_reaches_the_guest_until_the_end(subject: Subject) {
+    let sandbox = subject.start().await;
+    let server = "import socket\ns = socket.create_server(('127.0.0.1', 0))\nprint(s.getsockname()[1], end='')\ns.accept()[0].send(b'hi')";
+    let mut child = sandbox.python_script("server.py", server).unwrap().spawn().await.unwrap();
+    let port = String::from_utf8(child.next_output().await.unwrap().bytes).unwrap().parse().unwrap();
+    let (address, mut heard) = (sandbox.expose(port).await.unwrap(), String::new());
+    TcpStream::connect(address).unwrap().read_to_string(&mut heard).unwrap();
+    assert!(heard == "hi" && address.ip().is_loopback());
+    drop(sandbox);
+    eventually("the port is free", || TcpListener::bind(address).is_ok());
+}
+
+pub(super) async fn a_custom_policy_is_enforced_or_refused(subject: Subject) {
+    let (asked, mut heard) = tokio::sync::mpsc::unbounded_channel();
+    let policy = CustomPolicy::new(move |request: DomainRequest| {
+        asked.send(format!("{}:{}", request.host(), request.port())).unwrap();
+        async { false }
+    });
+    let config = subject.config().network(policy).build();
+    if !subject.can(Capability::Network) {
+        assert_eq!(config.unwrap_err().kind(), ErrorKind::Unsupported);
+        assert_eq!(
+            subject.start().await.set_network_policy(DenyAll).await.unwrap_err().kind(),
+            ErrorKind::Unsupported
+        );
+        return;
+    }
+    let sandbox = Sandbox::with_config(config.unwrap()).await.unwrap();
+    let output = sandbox
+        .command("curl")
+        .args(["--proxy", &sandbox.proxy_url(), "https://A.invalid./"])
+        .output()
+        .await
+        .unwrap();
+    assert_eq!(
+        (heard.recv().await.unwrap(), &*output.denied[0].reason),
+        ("a.invalid:443".to_owned(), "the network policy refused it")
+    );
+}
