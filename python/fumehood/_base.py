@@ -79,7 +79,9 @@ class Base:
             "read": [_path(path) for path in _several("read", read)],
             "write": [_path(path) for path in _several("write", write)],
             "hide": [os.path.expanduser(os.fsdecode(path)) for path in _several("hide", hide)],
-            "allow_hosts": None if allow_hosts is None or callable(allow_hosts) else _several("allow_hosts", allow_hosts),
+            "allow_hosts": None
+            if allow_hosts is None or callable(allow_hosts)
+            else _several("allow_hosts", allow_hosts),
             "secrets": dict(secrets or {}),
             "ca_certs": [_path(path) for path in _several("ca_certs", ca_certs)],
             "audit_log": _log(audit_log),

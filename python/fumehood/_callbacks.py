@@ -28,7 +28,9 @@ def _fits(value: object, annotation: Any) -> bool:
     if origin is typing.Literal:
         return value in arguments
     if origin in (list, dict) and arguments and isinstance(value, origin):
-        return all(_fits(item, arguments[-1]) for item in (value.values() if isinstance(value, dict) else value))
+        return all(
+            _fits(item, arguments[-1]) for item in (value.values() if isinstance(value, dict) else value)
+        )
     if origin in (str, int, float, bool, list, dict, type(None)):
         return type(value) is origin or (origin is float and type(value) is int)
     return True
@@ -48,8 +50,14 @@ class Tool:
     def describe(self) -> dict[str, Any]:
         parameters = self.signature.parameters.values() if self.signature else ()
         named = [it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
-        is_text = {name: not _fits(1, self.types.get(name)) and _fits("", self.types.get(name)) for name in named}
-        return {"name": self.name, "description": inspect.getdoc(self.function) or "", "parameters": list(is_text.items())}
+        is_text = {
+            name: not _fits(1, self.types.get(name)) and _fits("", self.types.get(name)) for name in named
+        }
+        return {
+            "name": self.name,
+            "description": inspect.getdoc(self.function) or "",
+            "parameters": list(is_text.items()),
+        }
 
     def __call__(self, arguments: list[Any] | dict[str, Any]) -> Any:
         positional, named = (arguments, {}) if isinstance(arguments, list) else ([], arguments)
@@ -67,10 +75,16 @@ class Callbacks:
     """Pulls a sandbox's questions, and answers each on a thread of its own. The helper bounds how many."""
 
     def __init__(self, tools: Tools) -> None:
-        pairs = tools.items() if isinstance(tools, Mapping) else [(getattr(tool, "__name__", ""), tool) for tool in tools]
+        pairs = (
+            tools.items()
+            if isinstance(tools, Mapping)
+            else [(getattr(tool, "__name__", ""), tool) for tool in tools]
+        )
         self.tools = [Tool(name, function) for name, function in pairs]
         if strays := [tool for tool in self.tools if not callable(tool.function)]:
-            raise ConfigError(f"register the tool {strays[0].function!r}", "it is not callable", "give functions")
+            raise ConfigError(
+                f"register the tool {strays[0].function!r}", "it is not callable", "give functions"
+            )
         self.policy: Policy | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
         """Where async functions run. Without one, each call gets a new loop."""
@@ -80,7 +94,9 @@ class Callbacks:
         def send(method: str, body: bytes, deliver: Callable[[Any], object], **arguments: object) -> None:
             # If the helper has gone, nobody waits for an answer.
             with contextlib.suppress(SandboxError):
-                helper.call({"id": next(helper.ids), "sandbox": sandbox, "method": method, **arguments}, body, deliver)
+                helper.call(
+                    {"id": next(helper.ids), "sandbox": sandbox, "method": method, **arguments}, body, deliver
+                )
 
         def answer(question: dict[str, Any]) -> None:
             body, error = self._outcome(question["tool"], question["arguments"])
@@ -88,7 +104,9 @@ class Callbacks:
 
         def heard(reply: Reply | Exception) -> None:
             if not isinstance(reply, Exception) and reply[0] is not None:
-                threading.Thread(target=answer, args=(reply[0],), name="fumehood-callback", daemon=True).start()
+                threading.Thread(
+                    target=answer, args=(reply[0],), name="fumehood-callback", daemon=True
+                ).start()
                 send("next_question", b"", heard)
 
         if (self.tools or self.policy) and not self._listening:
@@ -113,4 +131,6 @@ class Callbacks:
 
         if not inspect.isawaitable(result):
             return result
-        return asyncio.run_coroutine_threadsafe(wait(), self.loop).result() if self.loop else asyncio.run(wait())
+        return (
+            asyncio.run_coroutine_threadsafe(wait(), self.loop).result() if self.loop else asyncio.run(wait())
+        )

@@ -41,7 +41,9 @@ def serve(folder, address="127.0.0.2", certificates=None):
         if certificates:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificates / "server.pem", certificates / "server.key")
-            server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+            server.socket = context.wrap_socket(
+                server.socket, server_side=True, do_handshake_on_connect=False
+            )
         server.requests, server.gate = [], threading.Event()
         server.gate.set()
         server.host = f"{address}:{server.server_port}"
@@ -82,4 +84,6 @@ def publish(site, name, files_url=""):
         for path, text in files.items():
             archive.writestr(path, text)
     (site / "simple" / name).mkdir(parents=True)
-    (site / "simple" / name / "index.html").write_text(f'<!DOCTYPE html><a href="{files_url}/{wheel}">{wheel}</a>')
+    (site / "simple" / name / "index.html").write_text(
+        f'<!DOCTYPE html><a href="{files_url}/{wheel}">{wheel}</a>'
+    )

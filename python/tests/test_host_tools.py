@@ -23,7 +23,10 @@ async def double(n: float):
 def test_a_cell_and_a_script_call_sync_and_async_functions():
     with Sandbox(tools=[label, double]) as sandbox:
         assert sandbox.execute("label('a', tags=['b'])['tags'], double(2)").return_value == "(['b'], 4)"
-        assert sandbox.run("label 007 --count 2; double 1.5").stdout == '{"name":"007","count":2,"tags":null}\n3.0\n'
+        assert (
+            sandbox.run("label 007 --count 2; double 1.5").stdout
+            == '{"name":"007","count":2,"tags":null}\n3.0\n'
+        )
         assert "label(name, count, tags)" in sandbox.tool_definitions("anthropic")[0]["description"]
 
 

@@ -51,7 +51,9 @@ def test_an_environment_is_built_once_and_is_read_only(index, installer, monkeyp
 def test_a_guests_own_install_is_private_and_importable_in_the_next_cell(index):
     with Sandbox(packages=["alpha"], allow_hosts=[index.host]) as sandbox:
         assert not sandbox.execute("import beta").success
-        installed = sandbox.execute(f"!pip install --disable-pip-version-check -i {index.url}/simple alpha beta")
+        installed = sandbox.execute(
+            f"!pip install --disable-pip-version-check -i {index.url}/simple alpha beta"
+        )
         assert "already satisfied: alpha" in installed.stdout, installed
         assert sandbox.execute("import alpha, beta\nbeta.NAME").return_value == "'beta'"
     with Sandbox(packages=["alpha"]) as another:
@@ -69,10 +71,14 @@ def test_a_killed_build_leaves_nothing_and_two_at_once_make_one(index, tmp_path)
             index.gate.set()
             assert first.communicate()[0] == second.communicate()[0] == b"alpha\n"
     [folder] = (tmp_path / "state/environments").iterdir()
-    assert sorted(path.name for path in folder.iterdir() if not path.is_symlink() and path.is_dir()) == [(folder / "ready").resolve().parent.name]
+    assert sorted(path.name for path in folder.iterdir() if not path.is_symlink() and path.is_dir()) == [
+        (folder / "ready").resolve().parent.name
+    ]
 
 
-def test_the_index_comes_from_pips_file_and_the_build_reaches_nothing_else(index, site, certificates, tmp_path, monkeypatch):
+def test_the_index_comes_from_pips_file_and_the_build_reaches_nothing_else(
+    index, site, certificates, tmp_path, monkeypatch
+):
     (tmp_path / "pip.conf").write_text(f"\ufeff[global]\r\nindex_url = {index.url}/simple\r\n")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.setenv("UV_CONFIG_FILE", os.devnull)

@@ -60,23 +60,17 @@ fn find(name: &Path, config: &SandboxConfigData) -> Result<Script> {
     let path = in_workspace.filter(|path| !name.exists() && path.exists()).unwrap_or_else(|| name.to_owned());
     path.metadata().map_err(refuse)?;
 
-    // If any folder on the way to it is granted, a guest may have made the rest a link to a secret. So we
-    // do not read it, and the link means what it means inside.
     let grants = config
         .workspace()
         .into_iter()
         .chain(config.read().iter().chain(config.write()).map(PathBuf::as_path));
     let grants: Vec<_> = grants.filter_map(|grant| grant.canonicalize().ok()).collect();
-    let full = std::path::absolute(&path).map_err(refuse)?;
-    let granted = |above: &Path| {
-        let real =
-            above.canonicalize().ok().filter(|real| grants.iter().any(|grant| real.starts_with(grant)))?;
-        Some(real.iter().chain(full.strip_prefix(above).ok()?).collect::<PathBuf>())
+    let path = match resolve(&std::path::absolute(&path).map_err(refuse)?, &grants) {
+        (inside, true) => return Ok(Script::Granted(inside)),
+        (real, false) if real.exists() => real,
+        // A pipe, such as `<(...)` gives.
+        _ => path,
     };
-    let inside = full.ancestors().filter_map(granted).last();
-    if let Some(inside) = inside.filter(|inside| !leaves_by_itself(inside, &grants)) {
-        return Ok(Script::Granted(inside));
-    }
     let mut contents = Vec::new();
     let read =
         std::fs::File::open(&path).and_then(|file| file.take(MAX_SCRIPT + 1).read_to_end(&mut contents));
@@ -86,18 +80,23 @@ fn find(name: &Path, config: &SandboxConfigData) -> Result<Script> {
     Ok(Script::Copied(path, contents))
 }
 
-/// Whether a path steps out of the grants by `..` alone, as `../job.py` does from the workspace.
-fn leaves_by_itself(path: &Path, grants: &[PathBuf]) -> bool {
-    let mut at = PathBuf::new();
-    for step in path {
-        if step == ".." {
-            at.pop();
-        } else {
-            at.push(step);
+/// Follows the caller's own links, and says whether the path then lies in a grant. It stops at a link in a
+/// grant: a guest may have aimed that at a secret, so it must mean what it means inside.
+fn resolve(path: &Path, grants: &[PathBuf]) -> (PathBuf, bool) {
+    let is_granted = |path: &Path| grants.iter().any(|grant| path.starts_with(grant));
+    let mut path = path.to_owned();
+    // The kernel has just resolved it, and follows no more than this.
+    for _ in 0..=40 {
+        let links = path.ancestors().filter_map(|above| Some((above, above.read_link().ok()?)));
+        let Some((link, target)) = links.last() else { break };
+        let folder = link.parent().and_then(|parent| parent.canonicalize().ok()).unwrap_or_default();
+        let rest = path.strip_prefix(link).unwrap_or(Path::new(""));
+        if is_granted(&folder) {
+            return (folder.iter().chain(link.file_name()).chain(rest).collect(), true);
         }
-        if at.is_symlink() {
-            return false;
-        }
+        path = folder.join(target).iter().chain(rest).collect();
     }
-    !grants.iter().any(|grant| at.starts_with(grant))
+    let real = path.canonicalize().unwrap_or(path);
+    let is_inside = is_granted(&real);
+    (real, is_inside)
 }

@@ -192,6 +192,8 @@ pub enum FileReply {
 pub struct Stat {
     /// Its type and permission bits.
     pub mode: u32,
+    /// Its device and inode.
+    pub identity: (u64, u64),
     /// Its length in bytes.
     pub size: u64,
     /// When it was last written: seconds and nanoseconds since the epoch.

@@ -169,6 +169,7 @@ async fn a_private_address_needs_an_entry_of_its_own() {
 async fn a_tls_server_name_must_be_the_connect_host() {
     let rig = Rig::new(&["b.test"], "").await;
     for (name, passes) in [("b.test", true), ("other.test", false)] {
+        #[expect(deprecated, reason = "the tree has one provider")]
         let config =
             ClientConfig::builder().with_root_certificates(RootCertStore::empty()).with_no_client_auth();
         let mut hello = Vec::new();

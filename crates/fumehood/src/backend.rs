@@ -54,6 +54,8 @@ pub(crate) struct Facts {
     pub(crate) host_workspace: PathBuf,
     /// Whether the guest's files lie elsewhere, and must be copied to the host's workspace to be kept.
     pub(crate) workspace_is_apart: bool,
+    /// The folders of the host that a confined guest can write.
+    pub(crate) writable: Vec<PathBuf>,
     /// A folder of the guest's for our own temporary files. It may not exist yet.
     pub(crate) temp: PathBuf,
     pub(crate) env: Environment,

@@ -178,8 +178,7 @@ impl Core {
         let is_first = !self.ended.swap(true, Ordering::Relaxed);
         lock(&self.tasks).take();
         let saved = if is_first && self.facts.workspace_is_apart && self.keep.load(Ordering::Relaxed) {
-            runtime::block_on(files::download(self, &self.facts.workspace, &self.facts.host_workspace))
-                .map(drop)
+            runtime::block_on(files::save_workspace(self))
         } else {
             Ok(())
         };

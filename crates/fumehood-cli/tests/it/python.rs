@@ -50,8 +50,11 @@ fn without_a_script_piped_input_is_taken_statement_by_statement() {
 fn a_script_that_a_guest_made_a_link_is_not_read_for_it() {
     let host = Host::new();
     host.file("secret", "print('leaked')");
-    host.sh("mkdir work; ln -s ../secret work/job.py").ok();
-    let outcome = host.sh("fumehood python --workspace work work/job.py");
-    assert!(outcome.code != 0 && !format!("{outcome:?}").contains("leaked"));
+    host.sh("mkdir work; ln -s ../secret work/job.py; ln -s work/job.py own.py").ok();
+    for path in ["work/job.py", "own.py"] {
+        let outcome = host.sh(&format!("fumehood python --workspace work {path}"));
+        assert!(outcome.code != 0 && !format!("{outcome:?}").contains("leaked"));
+    }
+    assert_eq!(host.sh("fumehood python <(echo 'print(1)')").ok(), "1");
     assert_eq!(host.sh("fumehood python --workspace work --read secret work/job.py").ok(), "leaked");
 }

@@ -151,7 +151,7 @@ fn a_dry_run_shows_the_plan_and_no_secret_and_makes_nothing() {
 #[test]
 fn the_state_directory_is_hidden_inside_a_grant() {
     let outcome = Host::new().sh(
-        "fumehood run --workspace . -- sh -c 'ls -A state; ! touch state/x && ! mv state s && touch other'",
+        "fumehood run --workspace . -- sh -c 'ls -A state/live; ! touch state/environments/x && ! mv state/live state/l && ! mv state s && touch other'",
     );
     assert_eq!(outcome.ok(), "");
 }

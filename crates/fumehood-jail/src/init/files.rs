@@ -88,6 +88,7 @@ fn describe(folder: impl AsFd, name: &std::ffi::CStr) -> Result<Stat> {
     let target = is_link.then(|| fs::readlinkat(&folder, name, Vec::new()).ok()).flatten();
     Ok(Stat {
         mode: stat.st_mode,
+        identity: (stat.st_dev, stat.st_ino),
         size: stat.st_size as u64,
         modified: (stat.st_mtime, stat.st_mtime_nsec as u32),
         target: target.map(|target| OsString::from_vec(target.into_bytes())),

@@ -22,6 +22,8 @@ use crate::sys;
 /// The first lies in a range that systemd leaves unassigned. The second, `nobody`, is for containers.
 const UNPRIVILEGED_IDS: [u32; 2] = [2_000_001_000, 65_534];
 
+const USUAL_IDS: u32 = 65_536;
+
 pub(super) struct Identity {
     /// The host id of guests, if we are able to give them one that is not ours.
     stranger: Option<u32>,
@@ -105,7 +107,18 @@ fn write_maps(pid: Pid, inside: (u32, u32), outside: (u32, u32)) -> io::Result<(
 fn user_namespace(inside: (u32, u32), outside: (u32, u32)) -> io::Result<OwnedFd> {
     // The launcher collects it along with its inits.
     let holder = sys::zombie_in_user_namespace()?;
-    write_maps(holder, inside, outside)?;
+    for (file, owner, guest) in [("uid_map", inside.0, outside.0), ("gid_map", inside.1, outside.1)] {
+        // The kernel lets nobody change a file with an unmapped user or group. So the other usual ids are
+        // mapped too, onto ids that the guest is not, where we have those to give.
+        let others = [(0, owner.min(USUAL_IDS)), (owner.saturating_add(1), USUAL_IDS)]
+            .into_iter()
+            .filter(|(first, end)| first < end);
+        let others: String =
+            others.map(|(first, end)| format!("{first} {} {}\n", guest + 1 + first, end - first)).collect();
+        let (path, own) =
+            (format!("/proc/{}/{file}", holder.as_raw_nonzero()), format!("{owner} {guest} 1\n"));
+        fs::write(&path, own.clone() + &others).or_else(|_| fs::write(&path, own))?;
+    }
     Ok(File::open(format!("/proc/{}/ns/user", holder.as_raw_nonzero()))?.into())
 }
 

@@ -23,9 +23,23 @@ pub(super) enum Found {
 }
 
 impl HostFolder {
-    /// The caller named `path`, so links in it are followed.
-    pub(super) fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self(fs::open(path, FOLDER, Mode::empty())?))
+    /// Opens the folder that holds a resolved `path`, and gives its name there. With `create`, the folders
+    /// on the way are made if need be.
+    pub(super) fn holding(path: &Path, create: bool) -> io::Result<(Self, PathBuf)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        // A folder on the way may be one that we can enter and not read.
+        let flags = FOLDER | OFlags::PATH | OFlags::NOFOLLOW;
+        let mut folder = fs::open("/", flags, Mode::empty())?;
+        for step in parent.iter().skip(1) {
+            folder = match fs::openat(&folder, step, flags, Mode::empty()) {
+                Err(Errno::NOENT) if create => {
+                    fs::mkdirat(&folder, step, Mode::from_raw_mode(0o777))?;
+                    fs::openat(&folder, step, flags, Mode::empty())
+                }
+                opened => opened,
+            }?;
+        }
+        Ok((Self(folder), name.into()))
     }
 
     /// The folder that holds `path`, and the last name of `path`.

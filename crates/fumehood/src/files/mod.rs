@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 pub use self::transfer::Transfer;
-pub(crate) use self::transfer::{download, upload};
+pub(crate) use self::transfer::{download, save_workspace, upload};
 use crate::backend::Files;
 use crate::core::Core;
 use crate::{Error, Result};
@@ -37,6 +37,8 @@ pub struct FileInfo {
     pub modified: SystemTime,
     /// Where it leads, if it is a link.
     pub target: Option<PathBuf>,
+    /// Its device and inode.
+    pub(crate) identity: (u64, u64),
 }
 
 /// What a [`FileInfo`] describes.
@@ -164,17 +166,20 @@ pub(crate) async fn remove(core: &Core, path: &Path) -> Result<()> {
     // Without a final slash, so that a link to a folder is the link.
     let full: PathBuf = full.components().collect();
     let removed = async {
-        // An empty or mistaken path must not cost the caller a whole project.
-        if core.facts.workspace.starts_with(&full) || full.ends_with("..") {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidInput,
-                "it is the workspace, or a folder around it",
-            ));
-        }
-        if files.stat(&full, false).await?.kind != FileKind::Dir {
+        let info = files.stat(&full, false).await?;
+        if info.kind != FileKind::Dir {
             return files.unlink(&full).await;
         }
-        for (inner, info) in walk(files, &full).await?.into_iter().rev() {
+        // An empty or mistaken path must not cost the caller a whole project.
+        for around in core.facts.workspace.ancestors() {
+            if files.stat(around, true).await?.identity == info.identity {
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidInput,
+                    "it is the workspace, or a folder around it",
+                ));
+            }
+        }
+        for (inner, info) in walk(files, &full, None).await?.into_iter().rev() {
             let inner = full.join(inner);
             if info.kind == FileKind::Dir {
                 files.remove_dir(&inner).await
@@ -187,11 +192,21 @@ pub(crate) async fn remove(core: &Core, path: &Path) -> Result<()> {
     removed.await.map_err(|error| Error::file("remove", path, error))
 }
 
-/// All that is beneath `root`, by relative path, each folder before its contents.
-async fn walk(files: &dyn Files, root: &Path) -> io::Result<Vec<(PathBuf, FileInfo)>> {
+/// All that is beneath `root`, by relative path, each folder before its contents. A folder that cannot be
+/// read is an error, unless there is a list of `unreadable` ones to put it on.
+async fn walk(
+    files: &dyn Files,
+    root: &Path,
+    mut unreadable: Option<&mut Vec<PathBuf>>,
+) -> io::Result<Vec<(PathBuf, FileInfo)>> {
     let (mut found, mut folders, mut bytes) = (Vec::new(), vec![PathBuf::new()], 0);
     while let Some(folder) = folders.pop() {
-        for info in files.list(&root.join(&folder), MAX_ENTRIES - found.len()).await? {
+        let listed = files.list(&root.join(&folder), MAX_ENTRIES - found.len()).await;
+        if let Some(unreadable) = unreadable.as_mut().filter(|_| listed.is_err()) {
+            unreadable.push(folder);
+            continue;
+        }
+        for info in listed? {
             // A remote guest writes its own listings.
             if Path::new(&info.name).file_name() != Some(&info.name) {
                 return Err(io::Error::new(

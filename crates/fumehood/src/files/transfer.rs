@@ -1,6 +1,7 @@
 //! Copies files and folders between the host and the sandbox, without holding them in memory.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use tokio::fs::File;
@@ -9,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use super::host::{Found, HostFolder};
 use super::{FileKind, create, locate, make_folders, not_regular, walk};
 use crate::core::Core;
-use crate::{Error, Result};
+use crate::{Error, Result, discover};
 
 /// A guest can make a file of any length for nothing, and the copy would take real space.
 const MAX_DOWNLOAD: u64 = 16 << 30;
@@ -46,15 +47,26 @@ fn beneath(root: &Path, relative: &Path) -> PathBuf {
     root.iter().chain(relative).collect()
 }
 
-/// Opens the folder that holds `path`, and gives its name there.
-fn split(path: &Path) -> io::Result<(HostFolder, PathBuf)> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    Ok((HostFolder::open(parent)?, name.into()))
+/// Resolves a path of the host's, of which the end need not exist. The caller's own links are followed. One
+/// that the guest could have made is followed only to where the guest could have gone itself.
+fn resolve(core: &Core, path: &Path) -> io::Result<PathBuf> {
+    let full = std::path::absolute(path)?;
+    let existing = full.ancestors().find(|above| above.symlink_metadata().is_ok()).unwrap_or(&full);
+    let (traced, writable) = (discover::trace(existing)?, &core.facts.writable);
+    let is_guests = |path: &Path| writable.iter().any(|folder| path.starts_with(folder));
+    if let Some(link) = traced.links.iter().find(|link| is_guests(&link.path) && !is_guests(&link.real)) {
+        let cause = format!(
+            "{} is a link out of a folder that the guest can write; name its target",
+            link.path.display()
+        );
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, cause));
+    }
+    Ok(beneath(&traced.real, full.strip_prefix(existing).unwrap_or(Path::new(""))))
 }
 
 pub(crate) async fn upload(core: &Core, host_path: &Path, path: &Path) -> Result<Transfer> {
     let (files, root) = locate(core, path);
-    let opened = host_path.canonicalize().and_then(|real| split(&real));
+    let opened = resolve(core, host_path).and_then(|real| HostFolder::holding(&real, false));
     let (host, name) = opened.map_err(|error| Error::file("upload", host_path, error))?;
     let (mut transfer, mut pending) = (Transfer::default(), vec![PathBuf::new()]);
     // A workspace may be uploaded into itself, so what the copy adds must not be walked in turn.
@@ -77,9 +89,12 @@ pub(crate) async fn upload(core: &Core, host_path: &Path, path: &Path) -> Result
                 Found::Folder(_) => make_folders(files, &to).await,
                 Found::File(file, mode) => {
                     let metadata = file.metadata()?;
-                    let is_itself =
-                        core.facts.host_workspace.join(to.strip_prefix(&core.facts.workspace).unwrap_or(&to));
-                    if !core.facts.workspace_is_apart && is_same_file(&metadata, &is_itself) {
+                    // Copying a file of the workspace onto itself would empty it.
+                    if files
+                        .stat(&to, true)
+                        .await
+                        .is_ok_and(|info| info.identity == (metadata.dev(), metadata.ino()))
+                    {
                         return Ok(());
                     }
                     transfer
@@ -103,19 +118,31 @@ pub(crate) async fn upload(core: &Core, host_path: &Path, path: &Path) -> Result
     Ok(transfer)
 }
 
-/// Copying a file of the workspace onto itself would empty it.
-fn is_same_file(source: &std::fs::Metadata, destination: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    let is_same = |other: std::fs::Metadata| (other.dev(), other.ino()) == (source.dev(), source.ino());
-    destination.metadata().is_ok_and(is_same)
+pub(crate) async fn download(core: &Core, path: &Path, host_path: &Path) -> Result<Transfer> {
+    copy_out(core, path, host_path, false).await
 }
 
-pub(crate) async fn download(core: &Core, path: &Path, host_path: &Path) -> Result<Transfer> {
+/// Copies a workspace that is in memory to the host, as it would have been there: with all its links.
+/// One unreadable file must not cost the others, so those are reported last.
+pub(crate) async fn save_workspace(core: &Core) -> Result<()> {
+    let skipped = copy_out(core, &core.facts.workspace, &core.facts.host_workspace, true).await?.skipped;
+    skipped.first().map_or(Ok(()), |first| {
+        let cause = format!(
+            "{} entries, such as {}, are unreadable or special files",
+            skipped.len(),
+            first.display()
+        );
+        Err(Error::provider("keep the whole workspace", cause).with_hint("all the rest was kept"))
+    })
+}
+
+async fn copy_out(core: &Core, path: &Path, host_path: &Path, is_salvage: bool) -> Result<Transfer> {
+    let mut transfer = Transfer::default();
     let (files, root) = locate(core, path);
     let listed = async {
         let top = files.stat(&root, true).await?;
         let inner = match top.kind {
-            FileKind::Dir => walk(files, &root).await?,
+            FileKind::Dir => walk(files, &root, is_salvage.then_some(&mut transfer.skipped)).await?,
             FileKind::File => Vec::new(),
             _ => return Err(not_regular()),
         };
@@ -127,21 +154,24 @@ pub(crate) async fn download(core: &Core, path: &Path, host_path: &Path) -> Resu
     };
     let entries = listed.await.map_err(|error| Error::file("download", path, error))?;
     let opened = std::path::absolute(host_path).and_then(|full| {
-        full.parent().map(std::fs::create_dir_all).transpose()?;
-        split(&full)
+        let (parent, name) = full.parent().zip(full.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        HostFolder::holding(&resolve(core, parent)?.join(name), true)
     });
     let (host, name) = opened.map_err(|error| Error::file("download to", host_path, error))?;
 
-    let mut transfer = Transfer::default();
     for (relative, info) in entries {
         let to = beneath(&name, &relative);
         let written = match (info.kind, info.target) {
             (FileKind::Dir, _) => host.make_folder(&to),
-            (FileKind::Symlink, Some(target)) if stays_inside(&relative, &target) => {
+            (FileKind::Symlink, Some(target)) if is_salvage || stays_inside(&relative, &target) => {
                 host.make_link(&to, &target)
             }
             (FileKind::File, _) => {
                 let opened = files.open(&beneath(&root, &relative)).await;
+                if is_salvage && opened.is_err() {
+                    transfer.skipped.push(relative);
+                    continue;
+                }
                 let (reader, _) =
                     opened.map_err(|error| Error::file("download", &beneath(path, &relative), error))?;
                 let copied = async {

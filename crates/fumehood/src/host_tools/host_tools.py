@@ -19,8 +19,13 @@ def _call(endpoint: str, name: str, arguments: object) -> Any:
     body = _json.dumps(arguments, allow_nan=False).encode()
     if len(body) > 4 << 20:
         raise HostToolError(f"{name}: the arguments are larger than 4M")
-    with _socket.create_connection((host, int(port)), timeout=None) as connection, connection.makefile("rb") as reply:
-        connection.sendall(f"POST /{token}/{name} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+    with (
+        _socket.create_connection((host, int(port)), timeout=None) as connection,
+        connection.makefile("rb") as reply,
+    ):
+        connection.sendall(
+            f"POST /{token}/{name} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+        )
         head, _, body = reply.read().partition(b"\r\n\r\n")
     if head.split(b" ")[1:2] != [b"200"]:
         raise HostToolError(f"{name}: {body.decode(errors='replace')}")

@@ -61,7 +61,12 @@ impl Language {
                 let settings = json!({ "typescript": self == Self::TypeScript, "max_text": max_text(core) });
                 (
                     "node".into(),
-                    vec!["--input-type=module", "-e", include_str!("runner.mjs")],
+                    vec![
+                        "--no-force-async-hooks-checks",
+                        "--input-type=module",
+                        "-e",
+                        include_str!("runner.mjs"),
+                    ],
                     line(&settings),
                 )
             }

@@ -27,6 +27,8 @@ async function relay() {
   }
 }
 
+// Ours stay, whatever names a cell declares.
+const { Atomics, Buffer, Error, Math, Promise, String, SyntaxError, console, process } = globalThis;
 const { stringify } = JSON;
 const { memoryUsage, resourceUsage } = process;
 const session = new Session();
@@ -79,7 +81,7 @@ function importAsDeclaration(statement, clause = "", specifier, attributes) {
   const whole = /\*\s*as\s+([^\s,]+)/.exec(bare)?.[1];
   const loaded = `await __fumehood.load(${specifier}, ${stringify(pairs.map(([name]) => name))}, ${attributes})`;
   const pattern = `{ ${pairs.map(([name, local = name]) => `${name}: ${local}`).join(", ")} }`;
-  const declaration = whole ? `let ${whole} = ${loaded}, ${pattern} = ${whole};` : `let ${pattern} = ${loaded};`;
+  const declaration = whole ? `var ${whole} = ${loaded}, ${pattern} = ${whole};` : `var ${pattern} = ${loaded};`;
   return declaration + "\n".repeat(statement.split("\n").length - 1);
 }
 
@@ -110,8 +112,22 @@ function withoutModuleSyntax(source) {
   return code;
 }
 
+/** V8 lets a name be declared again only in the same way, so every variable at the top level becomes a `var`. */
+function withVariablesOnly(code) {
+  const isTopLevel = (before) => {
+    try {
+      return Boolean(new Script(`async () => {${before} label: break label; }`));
+    } catch {
+      return false;
+    }
+  };
+  return code.replace(/(?<=(?:^|[;}])[ \t]*)(?:const|let)(?=\s+[\w$]|\s*[[{])/gm, (keyword, at) =>
+    isTopLevel(code.slice(0, at)) ? "var".padEnd(keyword.length) : keyword,
+  );
+}
+
 async function evaluate(source) {
-  const code = withoutModuleSyntax(settings.typescript ? stripTypes(source) : source);
+  const code = withVariablesOnly(withoutModuleSyntax(settings.typescript ? stripTypes(source) : source));
   const expression = `${code}\n//# sourceURL=cell-${++count}`;
   const request = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
   const { result, exceptionDetails } = await post("Runtime.evaluate", request);
@@ -159,7 +175,8 @@ class Exit extends Error {
 async function run({ id, code }) {
   running = id;
   try {
-    const { value } = await evaluate(code);
+    // A cell that ends in `main()` is not done until that is.
+    const value = await (await evaluate(code)).value;
     finish(id, { value: value === undefined ? null : shorten(inspect(value)) });
   } catch (error) {
     finish(id, { error: error instanceof Exit && !error.cause ? null : describe(error) });
@@ -192,4 +209,9 @@ process.title = "node";
 process.execArgv = [];
 Object.defineProperty(globalThis, "__fumehood", { value: bridge });
 globalThis.require = modules.createRequire(`${process.cwd()}/cell.js`);
+// A `var` cannot replace a global that has only a getter, such as `crypto`.
+for (const [name, { get, set, configurable }] of Object.entries(Object.getOwnPropertyDescriptors(globalThis))) {
+  const replace = (value) => Object.defineProperty(globalThis, name, { value, writable: true });
+  if (get && !set && configurable) Object.defineProperty(globalThis, name, { set: replace });
+}
 session.connect();

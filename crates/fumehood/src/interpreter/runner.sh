@@ -21,19 +21,47 @@ __fumehood_state() {
         esac
     done
     builtin shopt -p
-    builtin shopt -po pipefail noglob noclobber allexport
+    builtin shopt -po noglob noclobber allexport
     builtin declare -f
     builtin alias -p
 }
 
+# Ours must stay, so a cell's own EXIT trap is kept aside and run when the cell ends.
+trap() {
+    [[ $1 != -- ]] || builtin shift
+    if ((BASH_SUBSHELL || $# < 2)) || [[ $1 == -[lp] ]]; then
+        builtin trap "$@"
+        builtin return
+    fi
+    local __fumehood_signal
+    for __fumehood_signal in "${@:2}"; do
+        case ${__fumehood_signal^^} in
+            EXIT | 0) __fumehood_on_exit=${1#-} ;;
+            *) builtin trap -- "$1" "$__fumehood_signal" ;;
+        esac
+    done
+}
+
+__fumehood_end_cell() {
+    local __fumehood_action=${__fumehood_on_exit-}
+    __fumehood_on_exit=
+    # In a subshell, where it sees the cell's status and may itself exit.
+    [[ -z $__fumehood_action ]] || ( (builtin exit "$__fumehood_status"); builtin eval -- "$__fumehood_action")
+}
+
+# $1 declares the locals of the function that the cell was in, which must not become globals.
 __fumehood_restart() {
     builtin trap : INT
+    __fumehood_end_cell
+    while builtin read -r; do
+        [[ ! $REPLY =~ ^(declare\ -[^\ ]+\ )?([[:alnum:]_]+)(=|$) ]] || builtin unset -v "${BASH_REMATCH[2]}"
+    done <<<"$1"
     exec "$BASH" --norc -c "$BASH_EXECUTION_STRING" bash "$__fumehood_status" \
         0< <(__fumehood_state 2>/dev/null) 1>&251 2>&252
 }
 
 # Strict mode and tracing last for one cell, as they would for one script.
-__fumehood_settle='{ __fumehood_status=$?; builtin set +euxv; builtin trap - ERR DEBUG RETURN; } 2>/dev/null'
+__fumehood_settle='{ __fumehood_status=$?; builtin set +euxv +o pipefail; builtin trap - ERR DEBUG RETURN; } 2>/dev/null'
 
 builtin trap : INT
 if (($#)); then
@@ -52,12 +80,14 @@ fi
 
 while IFS= TMOUT='' builtin read -r -d '' -u 250 __fumehood_id && IFS= builtin read -r -d '' -u 250 __fumehood_code; do
     # shellcheck disable=SC2064
-    builtin trap "$__fumehood_settle; __fumehood_restart" EXIT
+    builtin trap "$__fumehood_settle; __fumehood_restart \"\$(builtin local 2>/dev/null)\"" EXIT
     builtin trap 'builtin exit 130' INT
-    # The loop is for a stray `break` or `continue` to end.
-    for _ in once; do builtin eval -- "$__fumehood_code"; done
+    # Sourced, so that errors have the cell's own line numbers. The loop is for a stray `break` to end.
+    # shellcheck disable=SC1091
+    for _ in once; do builtin source /dev/fd/253 253<<<"$__fumehood_code"; done
     { builtin eval "$__fumehood_settle"; } 2>/dev/null
     builtin trap : INT
+    __fumehood_end_cell
     exec 0</dev/null 1>&251 2>&252
     __fumehood_reply "$__fumehood_status"
 done

@@ -118,7 +118,9 @@ impl Session {
                     self.idle_reads = 0;
                     if !request.reply.is_closed() {
                         let result = self.run(&mut request).await;
-                        request.reply.send(result).ok();
+                        if let Err(Ok(unheard)) = request.reply.send(result) {
+                            self.pass_on(&unheard);
+                        }
                     }
                 }
             }
@@ -144,6 +146,14 @@ impl Session {
         self.gathered.warn(&format!(
             "After the last cell the interpreter ended with {status}. Its variables are {outcome}."
         ));
+    }
+
+    /// Nobody got this result, so the next one must say what became of the variables.
+    fn pass_on(&mut self, unheard: &Output) {
+        self.lost |= unheard.state == Some(State::Lost);
+        for warning in &unheard.warnings {
+            self.gathered.warn(&format!("From the cell that was cancelled before this one: {warning}"));
+        }
     }
 
     async fn replace(&mut self, roll_back: bool) -> Result<State> {
@@ -176,10 +186,17 @@ impl Session {
             None if failed => core.backend().blame(before).await,
             None => None,
         };
+        if limit != Some(Limit::Memory) && core.backend().pressure().await.memory_kills > before.memory_kills
+        {
+            self.gathered.warn("A process was killed at the sandbox's memory limit while this cell ran.");
+        }
         let state = match end {
             End::Done(_) => State::Kept,
             _ => self.replace(stop != Some(Stop::Reset)).await?,
         };
+        if (limit, state) == (Some(Limit::Memory), State::RolledBack) {
+            self.gathered.warn("What a cell frees or rewrites counts until it ends, so free large variables in a cell of their own.");
+        }
         let mut output = self.report(end, stop, limit, state, request.timeout);
         core.complete(&mut output, beginning);
         entry.end(&output).await;

@@ -22,10 +22,17 @@ def configured(settings: dict[str, Any]) -> tuple[str | None, list[str], list[st
     parser = configparser.RawConfigParser(strict=False)
     for text in settings["pip"]:
         parser.read_string(text)
-    pip = {key.replace("_", "-"): value for name in ("global", "install") if name in parser for key, value in parser[name].items()}
+    pip = {
+        key.replace("_", "-"): value
+        for name in ("global", "install")
+        if name in parser
+        for key, value in parser[name].items()
+    }
 
     def setting(key: str, *names: str) -> str:
-        return next((value for name in names if (value := settings["variables"].get(name))), "") or pip.get(key, "")
+        return next((value for name in names if (value := settings["variables"].get(name))), "") or pip.get(
+            key, ""
+        )
 
     uv_main, uv_others = settings["uv"]
     main = setting("", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL") or uv_main or pip.get("index-url")
@@ -51,7 +58,9 @@ def installer(uv: str | None) -> list[str]:
 
 def default_index(uv: str | None) -> str:
     """The installer's own, as its help gives it."""
-    usage = subprocess.run([*installer(uv), "--help"], capture_output=True, text=True, env={**os.environ, "COLUMNS": "999"})
+    usage = subprocess.run(
+        [*installer(uv), "--help"], capture_output=True, text=True, env={**os.environ, "COLUMNS": "999"}
+    )
     found = re.search(r"https://[\w.-]+/simple", usage.stdout)
     return found[0] if found else sys.exit("no package index is configured: set PIP_INDEX_URL")
 
@@ -99,7 +108,9 @@ def main() -> None:
     # On disk, since /tmp is in memory and wheels can be large.
     os.makedirs("scratch", exist_ok=True)
     os.environ.pop("PYTHONPATH", None)
-    os.environ.update(TMPDIR=os.path.abspath("scratch"), UV_CACHE_DIR=os.path.abspath("scratch/uv"), UV_NO_CONFIG="1")
+    os.environ.update(
+        TMPDIR=os.path.abspath("scratch"), UV_CACHE_DIR=os.path.abspath("scratch/uv"), UV_NO_CONFIG="1"
+    )
     os.environ.update(PIP_NO_CACHE_DIR="1", UV_PYTHON_DOWNLOADS="never")
     request = json.load(sys.stdin)
     main_index, others, trusted = configured(request["settings"])
@@ -107,7 +118,15 @@ def main() -> None:
     if sys.argv[1] == "indexes":
         print(*map(address, indexes), sep="\n")
     elif sys.argv[1] == "files":
-        print(*{host for index in indexes for package in request["packages"] for host in file_hosts(index, package)}, sep="\n")
+        print(
+            *{
+                host
+                for index in indexes
+                for package in request["packages"]
+                for host in file_hosts(index, package)
+            },
+            sep="\n",
+        )
     else:
         install(request, indexes, trusted)
 

@@ -60,6 +60,7 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
         host_workspace: workspace.clone(),
         workspace,
         workspace_is_apart: false,
+        writable: Vec::new(),
         temp,
         env,
         python,

@@ -2,6 +2,9 @@
 
 import sys
 
+if sys.hexversion < 0x03090000:
+    sys.exit("cells need Python 3.9 or later, and this is " + sys.version.split()[0])
+
 # A file in the workspace must not stand in for a standard module that the runner needs.
 sys.path[:] = [entry for entry in sys.path if entry]
 

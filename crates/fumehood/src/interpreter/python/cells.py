@@ -49,7 +49,7 @@ class Compiler:
         linecache.cache[name] = (len(source), None, lines, name)
         tree = self._parse(list(lines), name)
         last = tree.body[-1] if tree.body else None
-        if not isinstance(last, ast.Expr) or source.rstrip().endswith(";"):
+        if not isinstance(last, ast.Expr) or _has_semicolon(last, lines):
             return [self._compile(tree, name, "exec")]
         tree.body.pop()
         return [self._compile(tree, name, "exec"), self._compile(ast.Expression(last.value), name, "eval")]
@@ -68,6 +68,10 @@ class Compiler:
             except SyntaxError as error:
                 if not (self._escapes and _rewrite_escape(lines, (error.lineno or 0) - 1)):
                     raise
+
+
+def _has_semicolon(last: ast.stmt, lines: list[str]) -> bool:
+    return lines[(last.end_lineno or 1) - 1].encode()[last.end_col_offset :].lstrip().startswith(b";")
 
 
 def _rewrite_escape(lines: list[str], index: int) -> bool:
@@ -134,8 +138,6 @@ def _hide_ours(report: TracebackException) -> None:
     pending = [report]
     while pending:
         current = pending.pop()
-        current.stack = StackSummary(
-            frame for frame in current.stack if not OURS.search(frame.filename)
-        )
+        current.stack = StackSummary(frame for frame in current.stack if not OURS.search(frame.filename))
         related = [current.__cause__, current.__context__, *(getattr(current, "exceptions", None) or ())]
         pending.extend(other for other in related if other is not None)

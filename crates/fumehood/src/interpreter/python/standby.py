@@ -48,7 +48,7 @@ class Standby:
         gc.disable()
         mask = _signal.pthread_sigmask(SIG_BLOCK, ALL_SIGNALS)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(module=warnings):
                 warnings.simplefilter("ignore")
                 parked = self._fork_twice()
         except OSError:

@@ -53,11 +53,13 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     // First, so that the state directory exists when the survey looks whether it needs hiding.
     let lease = Lease::new(&id)?;
     let survey = Survey::take(&config)?;
+    survey.forbidden.iter().try_for_each(|path| lease.remove_at_end(path))?;
     let host_workspace = lease.workspace(&config)?;
     let (backend, report) = Supervised::start(lease, Some(plan::plan(&survey, &host_workspace))).await?;
     let facts = Facts {
         enforced: enforced(&config, backend.cgroups(), &report),
         workspace: survey.workspace().to_owned(),
+        writable: survey.writable().chain([host_workspace.clone()]).collect(),
         host_workspace,
         workspace_is_apart: config.max_disk.is_some(),
         temp: survey::TEMP.into(),

@@ -87,6 +87,7 @@ fn skeleton(survey: &Survey) -> Nodes {
             "/etc/hosts",
             file(format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {HOSTNAME}\n")),
         ),
+        ("/etc/manpath.config", file("MANDATORY_MANPATH /usr/share/man\n".into())),
         ("/etc/host.conf", file("multi on\n".into())),
         ("/etc/nsswitch.conf", file("passwd: files\ngroup: files\nhosts: files\n".into())),
         (
@@ -180,6 +181,7 @@ mod tests {
                 footprint,
             }),
             has_layer: false,
+            forbidden: vec![],
             node: None,
             limits: Limits {
                 memory: 1 << 30,

@@ -30,6 +30,8 @@ pub(super) struct Survey {
     pub(super) grants: Vec<(Traced, Access)>,
     pub(super) sealed: Vec<Traced>,
     pub(super) hidden: Vec<Traced>,
+    /// What does not exist, so that no mount can guard it, and must not be left behind.
+    pub(super) forbidden: Vec<PathBuf>,
     pub(super) python: Result<Python>,
     /// Whether a private environment lies on top of that Python.
     pub(super) has_layer: bool,
@@ -63,9 +65,20 @@ impl Survey {
             (config.is_online || !config.packages.is_empty()) && python.as_ref().is_ok_and(is_read_only);
         let (system, node, sealed, hidden, warnings) =
             (system::entries(), discover::node(&writable), vec![], vec![], vec![]);
-        let mut survey =
-            Self { system, workspace, grants, sealed, hidden, python, has_layer, node, limits, warnings };
-        survey.protect_git(&writable);
+        let mut survey = Self {
+            system,
+            workspace,
+            grants,
+            sealed,
+            hidden,
+            forbidden: Vec::new(),
+            python,
+            has_layer,
+            node,
+            limits,
+            warnings,
+        };
+        survey.protect_git(&writable)?;
         survey.hide(config)?;
         Ok(survey)
     }
@@ -87,6 +100,10 @@ impl Survey {
         } else {
             usual.to_owned()
         }
+    }
+
+    pub(super) fn writable(&self) -> impl Iterator<Item = PathBuf> {
+        self.grants.iter().filter(|grant| grant.1 == Access::Write).map(|grant| grant.0.real.clone())
     }
 
     pub(super) fn footprints(&self) -> impl Iterator<Item = &Footprint> {
@@ -123,9 +140,12 @@ impl Survey {
         self.granted_access(path).or_else(|| is_interpreters().then_some(Access::Read))
     }
 
-    fn protect_git(&mut self, writable: &[PathBuf]) {
+    fn protect_git(&mut self, writable: &[PathBuf]) -> Result<()> {
         for folder in writable {
-            let (sealed, repository) = git::survey(folder);
+            let (sealed, repository) = git::survey(folder)?;
+            let redirects = sealed.iter().filter_map(|path| git::redirect_beside(path));
+            self.forbidden
+                .extend(redirects.filter(|path| writable.iter().any(|folder| path.starts_with(folder))));
             // Granting one of these files by name is the way to lift its protection.
             let sealed = sealed
                 .iter()
@@ -140,6 +160,7 @@ impl Survey {
                 ));
             }
         }
+        Ok(())
     }
 
     fn hide(&mut self, config: &SandboxConfigData) -> Result<()> {

@@ -99,6 +99,7 @@ fn describe(name: OsString, stat: Stat) -> FileInfo {
         name,
         kind,
         size: stat.size,
+        identity: stat.identity,
         mode: stat.mode & 0o7777,
         modified,
         target: stat.target.map(PathBuf::from),

@@ -75,6 +75,11 @@ impl Lease {
         self.note(Item::Folder, &path).map(|()| path)
     }
 
+    /// Sees that nothing is left at `path`, where there is nothing now.
+    pub(in super::super) fn remove_at_end(&self, path: &Path) -> Result<()> {
+        self.note(Item::Folder, path)
+    }
+
     pub(super) fn keep_workspace(&self) -> Result<()> {
         self.generated.get().map_or(Ok(()), |path| self.note(Item::Keep, path))
     }

@@ -28,6 +28,7 @@ async fn the_next_cell_works_after_any_of_these() {
         ("sys.path.clear(); os.chdir('/'); os.environ.clear()", kept),
         ("class E(BaseException):\n  def __str__(self): raise self\nraise E", kept),
         ("class R:\n  def __repr__(self): return '\\ud800'\nR()", kept),
+        ("sys.modules.clear()", kept),
         ("def f(): f()\nf()", kept),
         ("import warnings; warnings.simplefilter('error')", kept),
         ("os.closerange(3, 5000)", rolled_back),

@@ -22,6 +22,10 @@ async fn state_survives_whatever_ends_a_cell() {
         ("set -e; false; echo not reached", false),
         ("set -euo pipefail; echo $UNSET; echo not reached", false),
         ("f() { exit 3; }; f > /dev/null; echo not reached", false),
+        ("f() { local E=2 M; exit 3; }; f", false),
+        ("set -e; trap 'touch ../cleaned$?' EXIT; false", false),
+        ("trap 'rm ../cleaned1' EXIT; test -e ../cleaned1", true),
+        ("test ! -e ../cleaned1 && seq 100000 | head -0", true),
         ("exit", true),
         ("break", true),
         ("exec > /dev/null 2>&1 3>&-; cat", true),
@@ -48,6 +52,7 @@ async fn the_status_does_not_travel_in_the_output() {
     let forged = r#"{"type":"done","id":"","error":null}"#;
     let output = bash(&sandbox, &format!("printf %s '{forged}'; (exit 42)")).await;
     assert_eq!((&*output.stdout_text(), output.status.code()), (forged, Some(1)));
+    assert!(bash(&sandbox, ":\nabsent").await.stderr_text().contains("line 2: absent"));
     assert_eq!(output.error.unwrap().message, "the cell ended with exit code 42");
 }
 

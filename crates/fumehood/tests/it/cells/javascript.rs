@@ -23,6 +23,17 @@ async fn await_and_declaring_a_name_again() {
     );
     assert_eq!(value(&sandbox, "const n = 21; class A {}; f() * 2").await, "42");
     assert_eq!(value(&sandbox, "[{ a: 1n }, NaN]").await, "[ { a: 1n }, NaN ]");
+    value(
+        &sandbox,
+        "let f = 1; const fs = require('fs'); const crypto = require('crypto'); const Buffer = 5",
+    )
+    .await;
+    assert_eq!(
+        value(&sandbox, "import fs from 'fs'\nlet n = 1; { const n = 2 }\n[n, typeof crypto.createHash]")
+            .await,
+        "[ 1, 'function' ]"
+    );
+    assert_eq!(value(&sandbox, "async function main() { await 0; return 5 }\nmain()").await, "5");
     for literal in ["'a'", "-0", "5n", "null", "Symbol(s)"] {
         assert_eq!(value(&sandbox, &literal.replace("(s)", "('s')")).await, literal);
     }
@@ -75,6 +86,7 @@ async fn a_timeout_keeps_the_variables() {
         "await new Promise(() => {})",
         "await new Promise((go) => setTimeout(go)); for (;;);",
         "for (;;) await 0",
+        "await new Promise(() => setTimeout(() => { for (;;); }))",
     ];
     for cell in cells {
         let output = sandbox.cell(cell).language(Language::JavaScript).timeout(SECOND).run().await.unwrap();

@@ -126,6 +126,26 @@ async fn dropping_the_future_interrupts_and_reset_does_not_wait() {
 }
 
 #[tokio::test]
+async fn what_a_cancelled_cell_cost_is_told_with_the_next() {
+    let sandbox = with_x(config().rollback(false)).await;
+    let mut running = sandbox
+        .cell("import signal; signal.signal(2, signal.SIG_IGN); print()\nwhile True: pass")
+        .start()
+        .unwrap();
+    running.next_output().await.unwrap();
+    drop(running);
+    let next = sandbox.execute("x").await.unwrap();
+    assert!(next.state == Some(State::Lost) && next.warnings[0].contains("cancelled"), "{next:?}");
+}
+
+#[tokio::test]
+async fn a_childs_out_of_memory_kill_is_a_warning() {
+    let sandbox = with_x(config().memory(ByteSize::mib(100))).await;
+    let hog = r#"subprocess.call(['python', '-c', 'import time; x = b"x" * 3 * 10**8; time.sleep(2)'])"#;
+    assert!(sandbox.execute(hog).await.unwrap().warnings[0].contains("memory limit"));
+}
+
+#[tokio::test]
 async fn a_flood_of_output_does_not_put_off_the_timeout() {
     let sandbox = with_x(config()).await;
     let flood = "end = time.time() + 20\nwhile time.time() < end: os.write(1, bytes(2**16))";

@@ -54,7 +54,9 @@ pub(super) async fn failures_are_the_systems_own(subject: Subject) {
     assert_eq!(kind(sandbox.read_file("d").await.unwrap_err()), ErrorKind::IsADirectory);
     assert_eq!(kind(sandbox.list_dir("d/f").await.unwrap_err()), ErrorKind::NotADirectory);
     assert_eq!(kind(sandbox.create_dir("d/f").await.unwrap_err()), ErrorKind::AlreadyExists);
-    for workspace in ["", ".", "d/.."] {
+    for workspace in
+        ["", ".", "d/..", &format!("../{}", sandbox.guest_working_dir().file_name().unwrap().display())]
+    {
         assert_eq!(kind(sandbox.remove(workspace).await.unwrap_err()), ErrorKind::InvalidInput);
     }
     assert!(sandbox.stat("d/f").await.is_ok());

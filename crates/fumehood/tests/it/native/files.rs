@@ -135,6 +135,33 @@ async fn a_link_means_in_a_file_call_what_it_means_inside() {
 }
 
 #[tokio::test]
+async fn a_transfer_follows_no_link_of_the_guests_on_the_host() {
+    let (host, outside) = (Folder::new(), Folder::new());
+    let (sandbox, secret) = (start(config().workspace(host.path())).await, outside.file("secret", "safe"));
+    ok(
+        &sandbox,
+        &format!("echo x > f; mkdir d; ln -s {:?} out; ln -s {secret:?} in; ln -s d inner", outside.path()),
+    )
+    .await;
+    sandbox.download("f", host.join("out/new/f")).await.unwrap_err();
+    sandbox.upload(host.join("in"), "copy").await.unwrap_err();
+    assert!(!outside.join("new").exists() && !host.join("copy").exists());
+
+    sandbox.download("f", host.join("inner/f")).await.unwrap();
+    sandbox.upload(&secret, &secret).await.unwrap();
+    assert_eq!(sandbox.read_file(&secret).await.unwrap(), b"safe");
+}
+
+#[tokio::test]
+async fn a_workspace_may_lie_in_var_tmp_and_hold_files_of_another_group() {
+    let workspace = tempfile::tempdir_in("/var/tmp").unwrap();
+    std::fs::write(workspace.path().join("f"), "").unwrap();
+    // Only root can give it away, and only root's guests could be stopped by that.
+    std::os::unix::fs::chown(workspace.path().join("f"), None, Some(50)).ok();
+    ok(&start(config().workspace(workspace.path())).await, "echo x > f && rm f").await;
+}
+
+#[tokio::test]
 async fn a_guest_that_stops_every_process_holds_up_no_call() {
     let sandbox = start(config()).await;
     sandbox.write_file("f", "still served").await.unwrap();

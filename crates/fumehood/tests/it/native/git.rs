@@ -96,8 +96,20 @@ async fn a_submodules_config_is_protected_too() {
     let host = Folder::new();
     let main = repository(&host);
     on_host(&main, "git init -q --bare .git/modules/libs/a");
+    ok(&start(config().workspace(&main)).await, "rm .git/modules/libs/a/HEAD").await;
     let sandbox = start(config().workspace(&main)).await;
     ok(&sandbox, "cd .git/modules/libs; ! echo x >> a/config && ! mv a b && touch a/other").await;
+}
+
+#[tokio::test]
+async fn a_redirect_to_another_config_does_not_outlive_the_sandbox() {
+    let host = Folder::new();
+    let main = repository(&host);
+    let sandbox = start(config().workspace(&main)).await;
+    ok(&sandbox, "echo elsewhere > .git/commondir").await;
+    assert!(main.join(".git/commondir").exists());
+    drop(sandbox);
+    assert!(!main.join(".git/commondir").exists());
 }
 
 #[tokio::test]

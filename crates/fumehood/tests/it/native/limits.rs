@@ -92,9 +92,9 @@ async fn max_disk_is_refused_for_a_folder_of_the_host() {
 async fn a_workspace_in_memory_can_be_kept() {
     let host = Folder::new();
     let mut sandbox = start(config().max_disk(ByteSize::mib(8)).workspace_parent(host.path())).await;
-    ok(&sandbox, "mkdir d; echo x > d/f").await;
+    ok(&sandbox, "mkdir a d z; chmod 0 a z; echo x > real; ln -s ../real d/f").await;
     let file = sandbox.keep_working_dir().working_dir().join("d/f");
-    drop(sandbox);
+    assert!(sandbox.destroy().await.unwrap_err().cause().starts_with("2 entries"));
     assert_eq!(std::fs::read(file).unwrap(), b"x\n");
 }
 
