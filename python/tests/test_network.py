@@ -65,7 +65,10 @@ def test_npm_works_unconfigured(online, https, site):
         json.dumps({"name": "gamma", "dist-tags": {"latest": "1.0.0"}, "versions": versions})
     )
     assert (
-        ok(online, "npm install -s --no-audit --no-update-notifier --registry $URL gamma; ls node_modules")
+        ok(
+            online,
+            "npm install -s --fetch-retries 0 --no-audit --no-update-notifier --registry $URL gamma; ls node_modules",
+        )
         == "gamma"
     )
 
@@ -94,20 +97,22 @@ def test_git_works_over_ssh(repository, tmp_path):
         "StrictModes=no",
         "PasswordAuthentication=no",
     ]
+    # In a sandbox of its own, where it needs no account or folder of the machine's.
+    program = Path(os.environ["FUMEHOOD_TEST_SSHD"])
     sshd = [
-        os.environ["FUMEHOOD_TEST_SSHD"],
-        "-i",
-        "-f",
-        os.devnull,
-        "-E",
-        os.devnull,
-        *(f"-o{option}" for option in options),
+        os.environ["FUMEHOOD_BINARY"],
+        "run",
+        "--read",
+        tmp_path,
+        "--read",
+        program.parent.parent,
+        "--",
+        program,
     ]
+    sshd += ["-i", "-f", os.devnull, "-E", os.devnull, *(f"-o{option}" for option in options)]
     with socket.create_server(("127.0.0.2", 0)) as listener:
         host = f"127.0.0.2:{listener.getsockname()[1]}"
-        clone = (
-            f"git clone -q ssh://{os.environ.get('USER') or 'root'}@{host}/r r && git -C r log --format=%s"
-        )
+        clone = f"git clone -q ssh://user@{host}/r r && git -C r log --format=%s"
         with Sandbox(env={"GIT_SSH_COMMAND": "ssh -i key -o StrictHostKeyChecking=no"}) as sandbox:
             sandbox.upload(tmp_path / "user", "key")
             assert f"--allow-host {host}" in sandbox.run(clone).stderr

@@ -14,13 +14,14 @@ const SYSTEM_BUNDLES: [&str; 4] = [
 ];
 
 /// Between them these reach OpenSSL, curl, git, pip, uv, requests, httpx, Node, npm and the AWS tools.
-const VARIABLES: [&str; 7] = [
+const VARIABLES: [&str; 8] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
     "PIP_CERT",
     "REQUESTS_CA_BUNDLE",
     "NODE_EXTRA_CA_CERTS",
+    "npm_config_cafile",
     "AWS_CA_BUNDLE",
 ];
 
@@ -64,7 +65,7 @@ pub(super) async fn install(
     guest: &dyn Files,
     folder: &Path,
     bundle: &str,
-) -> Result<[(&'static str, OsString); 7]> {
+) -> Result<[(&'static str, OsString); 8]> {
     let path = folder.join("ca-bundle.pem");
     files::put(guest, &path, bundle.as_bytes(), None).await?;
     Ok(VARIABLES.map(|name| (name, path.clone().into())))
