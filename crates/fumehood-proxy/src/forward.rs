@@ -98,7 +98,7 @@ pub(crate) async fn relay(
         let host = hyper::upgrade::on(&mut response);
         scope.spawn(async {
             let (guest, host) = tokio::try_join!(guest, host).ok()?;
-            crate::tunnel::splice(TokioIo::new(guest), TokioIo::new(host)).await.ok()
+            tokio::io::copy_bidirectional(&mut TokioIo::new(guest), &mut TokioIo::new(host)).await.ok()
         });
     }
     if !has_secret || is_head {

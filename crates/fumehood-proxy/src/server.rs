@@ -168,7 +168,7 @@ impl Proxy {
                 let (gate, rules) = (&proxy.0.gate, proxy.0.gate.rules.subscribe());
                 let Ok(passage) = gate.open("forward", "http", &target).await else { return };
                 tokio::select! {
-                    _ = tunnel::run(&proxy.0, &scope, target.clone(), true, (guest, passage.stream)) => {}
+                    _ = tunnel::run(&proxy.0, &scope, target.clone(), true, (guest, passage.stream), Vec::new()) => {}
                     () = gate.revoked(rules, &target, None) => {}
                 }
             })
@@ -191,9 +191,11 @@ impl Proxy {
         if is_connect {
             let host = passage.into_tunnel(&target).await?;
             scope.clone().spawn(async move {
-                let guest = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
+                let upgraded =
+                    hyper::upgrade::on(request).await.ok()?.downcast::<TokioIo<TcpStream>>().ok()?;
+                let (streams, early) = ((upgraded.io.into_inner(), host), upgraded.read_buf.to_vec());
                 tokio::select! {
-                    _ = tunnel::run(&self.0, &scope, target.clone(), false, (guest, host)) => Some(()),
+                    _ = tunnel::run(&self.0, &scope, target.clone(), false, streams, early) => Some(()),
                     () = self.0.gate.revoked(rules, &target, peer) => None,
                 }
             });

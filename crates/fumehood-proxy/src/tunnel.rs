@@ -15,23 +15,18 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio_rustls::rustls::server::Acceptor;
 
-use crate::Denial;
 use crate::forward::{self, MAX_HEAD, Response};
 use crate::gate::Failure;
 use crate::host::{Host, Target};
 use crate::secrets::Swaps;
 use crate::server::{Scope, Shared, http_server};
+use crate::{Denial, join};
 
-const BUFFER: usize = 128 << 10;
 /// A fatal TLS alert: access denied.
 const ALERT: &[u8] = &[21, 3, 3, 0, 2, 2, 49];
 
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
-
-pub(crate) async fn splice(mut guest: impl Stream, mut host: impl Stream) -> io::Result<()> {
-    tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut host, BUFFER, BUFFER).await.map(drop)
-}
 
 enum Opening {
     /// A TLS hello, with its server name.
@@ -73,20 +68,22 @@ async fn listen(guest: &mut impl Stream, host: &mut TcpStream, seen: &mut Vec<u8
 }
 
 /// A forwarded port has no CONNECT line, so there the guest's own first message says which name it used.
+/// `seen` is what has already been read from the guest.
 pub(crate) async fn run(
     shared: &Arc<Shared>,
     scope: &Scope,
     mut target: Target,
     is_forwarded: bool,
-    (mut guest, mut host): (impl Stream, TcpStream),
+    (mut guest, mut host): (TcpStream, TcpStream),
+    mut seen: Vec<u8>,
 ) -> io::Result<()> {
     let by_address = Target { host: Host::Address(Ipv4Addr::LOCALHOST.into()), port: target.port };
     if is_forwarded
         && [&target, &by_address].iter().all(|target| Swaps::toward(&shared.secrets, target).is_empty())
     {
-        return splice(guest, host).await;
+        return join(guest, host).await;
     }
-    let mut seen = Vec::with_capacity(4096);
+    seen.reserve(4096);
     let opening = listen(&mut guest, &mut host, &mut seen).await?;
     let refusal = match &opening {
         Opening::Tls(Some(name)) if Host::parse(name).as_ref() != Ok(&target.host) => {
@@ -116,9 +113,9 @@ pub(crate) async fn run(
         shared.authority.as_ref().filter(|_| !secrets.is_empty() && (is_tls || is_local_http))
     else {
         host.write_all(&seen).await?;
-        return splice(guest, host).await;
+        return join(guest, host).await;
     };
-    let (reader, writer) = tokio::io::split(guest);
+    let (reader, writer) = guest.into_split();
     let guest = tokio::io::join(Cursor::new(seen).chain(reader), writer);
     if !is_tls {
         return intercept(shared, scope, target, secrets, guest, Ok(host)).await;

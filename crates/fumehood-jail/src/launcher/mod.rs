@@ -30,6 +30,10 @@ use crate::{ledger, wire};
 /// How long an init that was cloned ahead of need waits for it.
 const SPARE_LIFE: Duration = Duration::from_millis(500);
 
+/// Taking down a mount namespace keeps a core busy. It waits this long, to be out of the way of an owner
+/// that is cleaning up or exiting.
+const COURTESY: Duration = Duration::from_millis(2);
+
 /// The whole life of the launcher. Its socket to the owner is standard input.
 pub(crate) fn main(owner: &OsStr) -> i32 {
     sys::reset_signals();
@@ -76,6 +80,8 @@ struct Server {
     hierarchy: Hierarchy,
     asked_systemd: bool,
     wards: Vec<Ward>,
+    /// Inits that have exited, whose mounts we still hold.
+    ended: Vec<Released>,
     spare: Option<Newborn>,
     last_launch: Option<Instant>,
 }
@@ -101,6 +107,7 @@ impl Server {
             hierarchy,
             asked_systemd: false,
             wards: Vec::new(),
+            ended: Vec::new(),
             spare: None,
             last_launch: None,
         })
@@ -118,15 +125,19 @@ impl Server {
                 self.wards.iter().filter_map(|ward| ward.init.as_ref().map(|init| init.pidfd.as_fd()));
             let watched = [self.owner_fd.as_fd(), socket].into_iter().chain(inits);
             let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-            let patience = self.spare.as_ref().and_then(|_| Timespec::try_from(SPARE_LIFE).ok());
+            let patience =
+                if self.ended.is_empty() { self.spare.as_ref().map(|_| SPARE_LIFE) } else { Some(COURTESY) };
+            let patience = patience.and_then(|wait| Timespec::try_from(wait).ok());
             let Ok(events) = retry_on_intr(|| poll(&mut fds, patience.as_ref())) else { return };
             let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
             let [false, requested, ended @ ..] = &ready[..] else { return };
             let living = self.wards.iter_mut().filter(|ward| ward.init.is_some());
-            living.zip(ended).filter(|(_, ended)| **ended).for_each(|(ward, _)| ward.init = None);
-            if events == 0 {
+            if events == 0 && self.ended.is_empty() {
                 self.spare = None;
             }
+            self.ended =
+                living.zip(ended).filter_map(|(ward, &ended)| ward.init.take_if(|_| ended)).collect();
+
             while sys::reap().is_some() {}
             if *requested {
                 match wire::receive(socket) {
@@ -209,5 +220,6 @@ impl Server {
             // What cannot be removed now stays on record for the next sweep.
             ledger::settle(&ward.record).ok();
         }
+        std::thread::sleep(COURTESY);
     }
 }

@@ -146,11 +146,11 @@ pub(crate) async fn expose(core: &Arc<Core>, port: u16) -> Result<SocketAddr> {
         TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(|error| Error::provider(&step, error))?;
     let address = listener.local_addr().map_err(|error| Error::provider(&step, error))?;
     let sandbox = Arc::downgrade(core);
-    core.keep_running(serve_connections(listener, MAX_EXPOSED_CONNECTIONS, move |mut visitor| {
+    core.keep_running(serve_connections(listener, MAX_EXPOSED_CONNECTIONS, move |visitor| {
         let sandbox = sandbox.clone();
         async move {
-            let mut guest = sandbox.upgrade()?.backend().connect(port).await.ok()?;
-            tokio::io::copy_bidirectional_with_sizes(&mut visitor, &mut guest, 64 << 10, 64 << 10).await.ok()
+            let guest = sandbox.upgrade()?.backend().connect(port).await.ok()?;
+            fumehood_proxy::join(visitor, guest).await.ok()
         }
     }));
     Ok(address)

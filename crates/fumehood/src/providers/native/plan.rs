@@ -56,7 +56,15 @@ fn skeleton(survey: &Survey) -> Nodes {
     let fixed = [
         ("/proc", Node::Proc),
         ("/tmp", Node::Scratch { mode: 0o1777 }),
-        ("/var/tmp", Node::Scratch { mode: 0o1777 }),
+        // A link saves a mount, but nothing can be put beneath one.
+        (
+            "/var/tmp",
+            if survey.has_path_beneath(Path::new("/var/tmp")) {
+                Node::Scratch { mode: 0o1777 }
+            } else {
+                link("/tmp")
+            },
+        ),
         (TEMP, Node::Scratch { mode: 0o700 }),
         ("/.fumehood/bin/fumehood-connect", Node::Script(connect.into())),
         (

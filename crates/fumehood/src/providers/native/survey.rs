@@ -121,6 +121,14 @@ impl Survey {
             .chain(self.footprints().flat_map(|footprint| &footprint.links))
     }
 
+    pub(super) fn has_path_beneath(&self, folder: &Path) -> bool {
+        let granted =
+            self.grants.iter().map(|(grant, _)| &grant.real).chain(self.links().map(|link| &link.path));
+        granted
+            .chain(self.footprints().flat_map(|footprint| &footprint.paths))
+            .any(|path| path.starts_with(folder))
+    }
+
     /// What the guest may do at a path because of a grant or the system's folders. The innermost decides.
     pub(super) fn granted_access(&self, path: &Path) -> Option<Access> {
         let system = self.system.iter().filter(|entry| matches!(entry.node, Node::Host { .. }));
