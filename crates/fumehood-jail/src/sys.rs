@@ -217,6 +217,17 @@ pub(crate) fn set_mount_attributes(
         propagation: libc::MS_PRIVATE,
         userns_fd: idmap.map_or(0, |namespace| namespace.as_raw_fd() as u64),
     };
+    change_mount(mount, attributes, recursive)
+}
+
+/// Takes the read-only flag off one mount, and not off those beneath it.
+pub(crate) fn make_writable(mount: BorrowedFd<'_>) -> io::Result<()> {
+    let attributes =
+        libc::mount_attr { attr_set: 0, attr_clr: libc::MOUNT_ATTR_RDONLY, propagation: 0, userns_fd: 0 };
+    change_mount(mount, attributes, false)
+}
+
+fn change_mount(mount: BorrowedFd<'_>, attributes: libc::mount_attr, recursive: bool) -> io::Result<()> {
     let reach = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     let size = size_of::<libc::mount_attr>();
     // SAFETY: the path and the attributes outlive the call, and `size` is the attributes' own.

@@ -18,28 +18,35 @@ use super::{HostUser, root};
 use crate::failure::{Context, Failure, Result, Stage};
 use crate::plan::{GUEST_ID, Plan};
 use crate::protocol::Report;
+use crate::seccomp::Filter;
 use crate::sys::{self, Solo};
 use crate::{Cgroups, seccomp};
 
 /// The newest Landlock that these rules were written for. An older kernel enforces the part that it knows.
 const LANDLOCK: ABI = ABI::V9;
 
-/// Init in its own root, as the guest's user, and still with its capabilities.
+/// Init as the guest's user, still with its capabilities, and with the start of its root.
 pub(super) struct Housed {
     plan: Plan,
     user: HostUser,
     oom_score: OomScore,
+    filter: Filter,
+    root: Option<root::Root>,
 }
 
-pub(super) fn move_in(plan: Plan, user: HostUser, trees: HashMap<usize, OwnedFd>) -> Result<Housed> {
+pub(super) fn move_in(plan: Plan, user: HostUser, filter: Filter) -> Result<Housed> {
     rustix::system::sethostname(plan.hostname.as_bytes()).at(Stage::Namespaces, "set the host name")?;
     let oom_score = OomScore::open().step("open the out-of-memory score")?;
     become_guest(user).step("become the guest's user")?;
-    root::build(&plan, trees, user)?;
-    Ok(Housed { plan, user, oom_score })
+    let root = Some(root::begin(&plan, user)?);
+    Ok(Housed { plan, user, oom_score, filter, root })
 }
 
 impl Housed {
+    pub(super) fn furnish(mut self, trees: HashMap<usize, OwnedFd>) -> Result<Self> {
+        self.root.take().map(|root| root::finish(root, &self.plan, trees)).transpose().map(|_| self)
+    }
+
     /// `doors` are the `tasks` files of the cgroups that init is not in yet.
     pub(super) fn lock(
         self,
@@ -56,17 +63,32 @@ impl Housed {
         let landlock = restrict_files(&self.plan).map_err(io::Error::other).step("apply Landlock")?;
         sys::check_filters().step("use seccomp")?;
 
-        let forker = Forker::confined(solo, seccomp::filter(seccomp::Options { pinned }), self.oom_score);
+        let filter = if pinned { seccomp::filter(seccomp::Options { pinned }) } else { self.filter };
+        let forker = Forker::confined(solo, filter, self.oom_score);
         Ok((forker, Watch::new(&self.plan.limits, cgroups), Report { landlock }))
     }
 }
 
-/// The slowest step of all, and one that needs no plan.
-pub(super) fn isolate(solo: Solo) -> Result<()> {
+/// All that needs no plan, so that it can be done while the plan is made. Returns the usual filter.
+pub(super) fn isolate(solo: Solo) -> Result<Filter> {
     solo.unshare(libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS)
         .at(Stage::Namespaces, "make a network namespace")?;
     let any = socket(AddressFamily::INET, SocketType::DGRAM, None).step("make a socket")?;
-    sys::loopback_up(any.as_fd()).at(Stage::Namespaces, "bring up the loopback interface")
+    sys::loopback_up(any.as_fd()).at(Stage::Namespaces, "bring up the loopback interface")?;
+    empty_bounding_set().step("drop privileges")?;
+    Ok(seccomp::filter(seccomp::Options::default()))
+}
+
+/// This bounds what a program can gain when it is executed, and takes nothing from us yet.
+fn empty_bounding_set() -> rustix::io::Result<()> {
+    // The kernel may know capabilities that we do not, and refuses the first that it does not know.
+    for bit in 0..u64::BITS {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            Err(rustix::io::Errno::INVAL) => break,
+            other => other?,
+        }
+    }
+    Ok(())
 }
 
 /// Our capabilities survive this, because the namespace has no root user to lose them with.
@@ -118,13 +140,6 @@ fn pin(cpus: f64) -> Result<()> {
 
 fn drop_privileges() -> rustix::io::Result<()> {
     thread::set_no_new_privs(true)?;
-    // The kernel may know capabilities that we do not, and refuses the first that it does not know.
-    for bit in 0..u64::BITS {
-        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
-            Err(rustix::io::Errno::INVAL) => break,
-            other => other?,
-        }
-    }
     let none = CapabilitySet::empty();
     thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
 }

@@ -18,6 +18,7 @@ use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 
 use crate::failure::{Context, Result, Stage};
 use crate::protocol::{Spawn, Streams};
+use crate::seccomp::Filter;
 use crate::sys::{self, Solo};
 
 const CHANNEL: i32 = 3;
@@ -48,7 +49,7 @@ impl OomScore {
 
 pub(super) struct Forker {
     solo: Solo,
-    confinement: Option<(Vec<libc::sock_filter>, OomScore)>,
+    confinement: Option<(Filter, OomScore)>,
 }
 
 impl Forker {
@@ -56,7 +57,7 @@ impl Forker {
         Self { solo, confinement: None }
     }
 
-    pub(super) fn confined(solo: Solo, filter: Vec<libc::sock_filter>, oom_score: OomScore) -> Self {
+    pub(super) fn confined(solo: Solo, filter: Filter, oom_score: OomScore) -> Self {
         Self { solo, confinement: Some((filter, oom_score)) }
     }
 

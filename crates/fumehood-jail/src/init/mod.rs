@@ -26,6 +26,7 @@ pub(crate) use self::root::{clone_tree, mount_flags};
 use self::watch::Watch;
 use crate::failure::{Context, Result};
 use crate::protocol::{Ready, Report, Request};
+use crate::seccomp::Filter;
 use crate::sys::{self, Solo};
 use crate::{Cgroups, Plan, wire};
 
@@ -41,22 +42,24 @@ pub(crate) enum HostUser {
 }
 
 /// The launcher's word that init's id maps are written. Carries the control socket. It is followed by one
-/// message for each detached mount, with that mount's index in the plan, and last by init's [`Cgroups`]
+/// message for each detached mount, with that mount's index in the plan, then by `None`, and last by init's [`Cgroups`]
 /// with their `tasks` files.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Briefing {
     /// Without a plan, init only supervises.
     pub(crate) plan: Option<(Plan, HostUser)>,
-    pub(crate) trees: usize,
 }
 
 /// The whole life of init.
 pub(crate) fn main(solo: Solo, confined: bool, owner: BorrowedFd<'_>, launcher: OwnedFd) -> i32 {
     // Standard input is still the launcher's socket to the owner. Standard output is `/dev/null`.
     let detached = rustix::stdio::dup2_stdin(io::stdout()).step("close the launcher's socket");
-    let isolated = detached.and_then(|()| if confined { confine::isolate(solo) } else { Ok(()) });
+    let isolated = detached.and_then(|()| confined.then(|| confine::isolate(solo)).transpose());
     let Ok((briefing, mut fds)) = wire::receive::<Briefing>(&launcher) else { return 125 };
     let Some(control) = fds.pop() else { return 125 };
+    if briefing.plan.is_some() != confined {
+        return 125;
+    }
     match Init::new(solo, briefing, isolated, launcher) {
         Ok((mut init, report)) => {
             if wire::send(
@@ -98,16 +101,16 @@ impl Init {
     fn new(
         solo: Solo,
         briefing: Briefing,
-        isolated: Result<()>,
+        isolated: Result<Option<Filter>>,
         launcher: OwnedFd,
     ) -> Result<(Self, Report)> {
+        let move_in = |((plan, user), filter)| confine::move_in(plan, user, filter);
+        let housed = isolated.and_then(|filter| briefing.plan.zip(filter).map(move_in).transpose());
         let mut trees = HashMap::new();
-        for _ in 0..briefing.trees {
-            let (index, tree) = wire::receive::<usize>(&launcher).step("receive a mount")?;
+        while let (Some(index), tree) = wire::receive::<Option<usize>>(&launcher).step("receive a mount")? {
             trees.extend(tree.into_iter().map(|tree| (index, tree)));
         }
-        let move_in = |(plan, user)| confine::move_in(plan, user, trees);
-        let housed = isolated.and_then(|()| briefing.plan.map(move_in).transpose());
+        let housed = housed.and_then(|housed| housed.map(|housed| housed.furnish(trees)).transpose());
         let (cgroups, doors) = wire::receive::<Cgroups>(&launcher).step("hear from the launcher")?;
         let (forker, watch, report) = match housed? {
             Some(housed) => housed.lock(solo, &cgroups, doors)?,

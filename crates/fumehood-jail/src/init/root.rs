@@ -1,4 +1,4 @@
-//! Builds the guest's root from an empty file system, by descriptor and without following a link.
+//! Builds the guest's root from an empty file system. Grants are mounted by descriptor, without following a link.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -26,7 +26,7 @@ pub(crate) fn mount_flags(access: Access) -> u64 {
         Access::System | Access::Read => INERT | READ_ONLY,
         Access::Write => INERT,
         // A device can be written on a read-only mount. Its mode and times cannot.
-        Access::Device => libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC | READ_ONLY,
+        Access::Device => libc::MOUNT_ATTR_NOSUID | READ_ONLY,
     }
 }
 
@@ -62,15 +62,44 @@ fn is_folder(fd: impl AsFd) -> rustix::io::Result<bool> {
     Ok(FileType::from_raw_mode(fs::fstat(fd)?.st_mode).is_dir())
 }
 
-/// Carries out the plan's entries and makes the result our root. `trees` has the mounts that the
-/// launcher opened for us, by index.
-pub(super) fn build(plan: &Plan, mut trees: HashMap<usize, OwnedFd>, user: HostUser) -> Result<()> {
+/// The source of an entry that belongs to the system. Those lie in folders of our own, and come first.
+fn system_source(entry: &Entry, wanted: Access) -> Option<&Path> {
+    match &entry.node {
+        Node::Host { source, access } if *access == wanted => Some(source),
+        _ => None,
+    }
+}
+
+fn setting_up(entry: &Entry) -> String {
+    format!("set up {:?} in the sandbox", entry.path)
+}
+
+/// Starts the root, with the system's parts.
+pub(super) fn begin(plan: &Plan, user: HostUser) -> Result<Root> {
     rustix::process::umask(Mode::empty());
     let mut root = Root::new(plan.limits.scratch, user).at(Stage::Namespaces, "mount the sandbox's root")?;
+    // There are dozens, so they are bound by path and restricted all at once. No guest has had a hand in
+    // either end of these paths.
+    for access in [Access::System, Access::Device] {
+        for (entry, source) in
+            plan.root.iter().filter_map(|entry| Some((entry, system_source(entry, access)?)))
+        {
+            root.bind(source, &entry.path).or_else(|error| Err(error).step(setting_up(entry)))?;
+        }
+        let restricted = sys::set_mount_attributes(root.mount.as_fd(), mount_flags(access), None, true);
+        restricted
+            .and_then(|()| sys::make_writable(root.mount.as_fd()))
+            .step("restrict the system's folders")?;
+    }
+    Ok(root)
+}
+
+/// Adds the other entries and makes the result our root. `trees` has the mounts that the launcher opened
+/// for us, by index.
+pub(super) fn finish(mut root: Root, plan: &Plan, mut trees: HashMap<usize, OwnedFd>) -> Result<()> {
     for (index, entry) in plan.root.iter().enumerate() {
         let stage = if entry.node == Node::Proc { Stage::Proc } else { Stage::Other };
-        root.add(entry, trees.remove(&index))
-            .at(stage, format_args!("set up {:?} in the sandbox", entry.path))?;
+        root.add(entry, trees.remove(&index)).or_else(|error| Err(error).at(stage, setting_up(entry)))?;
     }
     rustix::process::umask(Mode::from_raw_mode(0o022));
     root.enter().step("enter the sandbox's root")
@@ -78,7 +107,7 @@ pub(super) fn build(plan: &Plan, mut trees: HashMap<usize, OwnedFd>, user: HostU
 
 /// One tmpfs holds the skeleton and every scratch folder, so that one size bounds them all. Its own
 /// mount ends up read-only, and each scratch folder is a writable mount of a part of it.
-struct Root {
+pub(super) struct Root {
     mount: OwnedFd,
     device: u64,
     user: HostUser,
@@ -94,7 +123,14 @@ impl Root {
             new_filesystem("tmpfs", &[("size", &size), ("nr_inodes", &inodes), ("mode", "755")], INERT)?;
         // On top of the host's root, which absolute paths go on meaning until `enter`.
         attach(&mount, CWD, Path::new("/"))?;
+        rustix::process::fchdir(&mount)?;
         Ok(Self { device: fs::fstat(&mount)?.st_dev, mount, user, current: None })
+    }
+
+    fn bind(&mut self, source: &Path, path: &Path) -> io::Result<()> {
+        let path = path.strip_prefix("/").map_err(io::Error::other)?;
+        self.place(path)?.ensure(source.metadata()?.is_dir())?;
+        Ok(mount::mount_bind_recursive(source, path)?)
     }
 
     fn add(&mut self, entry: &Entry, tree: Option<OwnedFd>) -> io::Result<()> {
@@ -108,12 +144,9 @@ impl Root {
                 let place = self.place(path)?;
                 return Ok(fs::symlinkat(target, place.own_folder()?, place.name)?);
             }
+            Node::Host { access: Access::System | Access::Device, .. } => return Ok(()),
             Node::Host { source, access } => match tree {
                 Some(tree) => tree,
-                // Only root can have made a link on the way to these.
-                None if *access < Access::Read => {
-                    restrict(mount::open_tree(CWD, source, COPY)?, mount_flags(*access))?
-                }
                 None => restrict(clone_tree(CWD, source)?, mount_flags(*access))?,
             },
             Node::Scratch { mode } => {
@@ -174,7 +207,6 @@ impl Root {
 
     fn enter(self) -> io::Result<()> {
         sys::set_mount_attributes(self.mount.as_fd(), READ_ONLY, None, false)?;
-        rustix::process::fchdir(&self.mount)?;
         // This stacks the old root on the new one, from where it is unmounted for good.
         rustix::process::pivot_root(".", ".")?;
         mount::unmount(".", UnmountFlags::DETACH)?;

@@ -185,7 +185,7 @@ impl Server {
     fn start(&mut self, plan: Option<Plan>, record: &Path, control: &OwnedFd) -> Result<Released> {
         let Some(plan) = plan else {
             let init = self.clone_init(false, &Cgroups::default())?;
-            init.brief(None, control, &[])?;
+            init.brief(None, control, [])?;
             return init.release(control, Cgroups::default());
         };
         if plan.limits.ask_systemd && !std::mem::replace(&mut self.asked_systemd, true) {
@@ -196,14 +196,12 @@ impl Server {
 
         let spare = self.spare.take().filter(Newborn::is_alive);
         let init = spare.map_or_else(|| self.clone_init(true, &early.clone().unwrap_or_default()), Ok)?;
-        send_to_another_core(init.pid);
-        let mut trees = Vec::new();
-        for (index, entry) in plan.root.iter().enumerate() {
-            if let Node::Host { source, access } = &entry.node {
-                trees.extend(self.identity.open_as_owner(source, *access)?.map(|tree| (index, tree)));
-            }
-        }
-        init.brief(Some((&plan, self.identity.user())), control, &trees)?;
+        let (user, identity) = (self.identity.user(), &mut self.identity);
+        let trees = plan.root.iter().enumerate().filter_map(|(index, entry)| {
+            let Node::Host { source, access } = &entry.node else { return None };
+            Some(identity.open_as_owner(source, *access).transpose()?.map(|tree| (index, tree)))
+        });
+        init.brief(Some((&plan, user)), control, trees)?;
         // Init builds its root meanwhile.
         init.release(control, early.map_or_else(|| make_cgroups(&self.hierarchy), Ok)?)
     }

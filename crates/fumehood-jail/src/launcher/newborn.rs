@@ -24,7 +24,7 @@ pub(super) struct Released {
 
 /// Dropping it before its release ends the process.
 pub(super) struct Newborn {
-    pub(super) pid: Pid,
+    pid: Pid,
     pidfd: OwnedFd,
     socket: OwnedFd,
     mounts: Option<File>,
@@ -62,19 +62,26 @@ impl Newborn {
         )
     }
 
-    /// Tells it what to build. `trees` are detached mounts, by their index in the plan.
+    /// Tells it what to build. `trees` makes detached mounts, by their index in the plan, while it begins.
     pub(super) fn brief(
         &self,
         plan: Option<(&Plan, HostUser)>,
         control: &OwnedFd,
-        trees: &[(usize, OwnedFd)],
+        trees: impl IntoIterator<Item = Result<(usize, OwnedFd)>>,
     ) -> Result<()> {
-        let briefing = Briefing { plan: plan.map(|(plan, user)| (plan.clone(), user)), trees: trees.len() };
-        wire::send(&self.socket, &briefing, &[control.as_fd()])
-            .and_then(|()| {
-                trees.iter().try_for_each(|(index, tree)| wire::send(&self.socket, index, &[tree.as_fd()]))
-            })
-            .step("brief the sandbox's first process")
+        let (briefing, step) = (
+            Briefing { plan: plan.map(|(plan, user)| (plan.clone(), user)) },
+            "brief the sandbox's first process",
+        );
+        wire::send(&self.socket, &briefing, &[control.as_fd()]).step(step)?;
+        if plan.is_some() {
+            super::send_to_another_core(self.pid);
+        }
+        for tree in trees {
+            let (index, tree) = tree?;
+            wire::send(&self.socket, &Some(index), &[tree.as_fd()]).step(step)?;
+        }
+        wire::send(&self.socket, &None::<usize>, &[]).step(step)
     }
 
     /// Tells the owner of init, and then gives init its cgroups. It says nothing to the owner until it has

@@ -14,6 +14,9 @@ use libc::{
 
 use self::table::{ALLOWED, ARCHITECTURE, Refusal, Test};
 
+/// A compiled filter.
+pub(crate) type Filter = Vec<sock_filter>;
+
 /// What varies from one sandbox's filter to another's.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Options {
@@ -159,7 +162,7 @@ impl Assembler {
 }
 
 /// The program for a guest.
-pub(crate) fn filter(options: Options) -> Vec<sock_filter> {
+pub(crate) fn filter(options: Options) -> Filter {
     // Another architecture numbers its calls differently. x32 shares ours, with numbers that are unknown.
     let native =
         [load(ARCH), jump(BPF_JEQ, ARCHITECTURE, 1, 0), finish(libc::SECCOMP_RET_KILL_PROCESS), load(NUMBER)];

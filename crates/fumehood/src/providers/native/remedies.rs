@@ -24,7 +24,7 @@ pub(in super::super) fn explain(Failure { stage, step, cause, .. }: Failure) -> 
             format_args!(
                 "{cause}; root's guests need an idmapped mount, which this file system does not give"
             ),
-            "run as an ordinary user, or use a folder on ext4, XFS, Btrfs or tmpfs",
+            "run as an ordinary user, or use a folder on ext4, XFS or Btrfs; FUMEHOOD_STATE_DIR moves generated workspaces",
         ),
         Stage::Limit => Error::unsupported(step, cause, format_args!("change the limit, or {CGROUP}")),
         _ => Error::provider(step, cause)

@@ -18,8 +18,6 @@ static SWEPT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 pub(in super::super) struct Lease {
     record: Record,
     generated: OnceLock<PathBuf>,
-    /// Held while settling, so that a second caller waits for the first.
-    settling: Mutex<()>,
 }
 
 impl Lease {
@@ -29,7 +27,7 @@ impl Lease {
             ledger::sweep(&live);
         }
         let record = Record::create(live.join(id)).map_err(|error| state::unusable(&live, error))?;
-        Ok(Self { record, generated: OnceLock::new(), settling: Mutex::new(()) })
+        Ok(Self { record, generated: OnceLock::new() })
     }
 
     pub(super) fn record(&self) -> &Path {
@@ -85,7 +83,6 @@ impl Lease {
     }
 
     pub(super) fn settle(&self) -> Result<()> {
-        let _alone = lock(&self.settling);
         ledger::settle(self.record()).map_err(|error| {
             Error::provider("remove the sandbox's folders", error).with_hint("the next start tries again")
         })

@@ -8,8 +8,8 @@ mod socket;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use async_trait::async_trait;
 use fumehood_jail::protocol::{self, Gauges, Launch, Launched, Ready, Report, Request, Streams};
@@ -49,6 +49,7 @@ pub(super) struct Supervised {
     init: OwnedFd,
     confined: bool,
     has_run: AtomicBool,
+    ended: OnceLock<Result<()>>,
     first_socket: Mutex<Option<OwnedFd>>,
     cgroups: Cgroups,
     lease: Lease,
@@ -73,6 +74,7 @@ impl Supervised {
             init,
             confined: launch.plan.is_some(),
             has_run: false.into(),
+            ended: OnceLock::new(),
             first_socket: Mutex::default(),
             cgroups,
             lease,
@@ -204,6 +206,12 @@ impl Backend for Supervised {
     }
 
     fn destroy(&self) -> Result<()> {
+        self.ended.get_or_init(|| self.end()).clone()
+    }
+}
+
+impl Supervised {
+    fn end(&self) -> Result<()> {
         // Killing a process namespace's first process ends all the others, and its exit comes after
         // theirs. An unconfined init must end them itself, which it does when its socket is shut.
         if self.confined {

@@ -48,6 +48,9 @@ async fn a_guest_writes_only_its_own_folders_and_what_was_granted() {
         );
     }
     let script = "for d in . ~ /tmp /var/tmp /dev/shm / /etc /usr /dev /home /.fumehood; do test -w $d && echo $d; done | xargs";
+    let not_read_only = r"awk '$6 !~ /^ro,nosuid/ { print $5 }' /proc/self/mountinfo | sort | xargs";
+    let own = "/.fumehood/run /dev/pts /dev/shm /home/user /proc /tmp /workspace";
+    assert_eq!(ok(&reader, not_read_only).await, own);
     assert_eq!(ok(&writer, script).await, ". /home/user /tmp /var/tmp /dev/shm");
 }
 
