@@ -19,7 +19,7 @@ use super::streams::Work;
 
 #[derive(Deserialize)]
 #[serde(tag = "method", rename_all = "snake_case")]
-enum Call {
+enum Method {
     Execute {
         language: String,
         interpreter: String,
@@ -211,10 +211,10 @@ impl Open {
         lock(&self.work).insert(id, Arc::new(work));
     }
 
-    async fn answer(&self, id: u64, call: Call, body: Vec<u8>) -> Result {
+    async fn answer(&self, id: u64, call: Method, body: Vec<u8>) -> Result {
         let sandbox = &self.sandbox;
         match call {
-            Call::Execute { language, interpreter, timeout, streamed } => {
+            Method::Execute { language, interpreter, timeout, streamed } => {
                 let cell = sandbox
                     .cell(String::from_utf8_lossy(&body))
                     .language(language.parse()?)
@@ -225,10 +225,10 @@ impl Open {
                 }
                 self.keep(id, Work::cell(cell.start()?));
             }
-            Call::Run(invocation) => {
+            Method::Run(invocation) => {
                 return Ok(reply::output(invocation.command(sandbox, body).output().await?));
             }
-            Call::Spawn(invocation) => {
+            Method::Spawn(invocation) => {
                 // A followed command is a `run` with a listener, and has that call's defaults.
                 let (followed, timeout) =
                     (invocation.followed, invocation.timeout.unwrap_or(sandbox.config().timeout()));
@@ -236,15 +236,15 @@ impl Open {
                 let command = if followed { command.timeout(timeout) } else { command.stdin(Stdio::Piped) };
                 self.keep(id, Work::command(command.spawn().await?, followed));
             }
-            Call::Next { work } => return Ok(self.work(work)?.next().await),
-            Call::Wait { work, close_stdin } => {
+            Method::Next { work } => return Ok(self.work(work)?.next().await),
+            Method::Wait { work, close_stdin } => {
                 let work = self.work(work)?;
                 if close_stdin && let Ok(mut stdin) = work.stdin.try_lock() {
                     stdin.take();
                 }
                 return work.wait().await;
             }
-            Call::Write { work } => {
+            Method::Write { work } => {
                 let shut = || {
                     failure(
                         ErrorKind::Config,
@@ -255,17 +255,17 @@ impl Open {
                 };
                 self.work(work)?.stdin.lock().await.as_mut().ok_or_else(shut)?.write(body).await?;
             }
-            Call::CloseStdin { work } => _ = self.work(work)?.stdin.lock().await.take(),
-            Call::Signal { work, signal } => {
+            Method::CloseStdin { work } => _ = self.work(work)?.stdin.lock().await.take(),
+            Method::Signal { work, signal } => {
                 self.work(work)?
                     .handle
                     .iter()
                     .for_each(|handle| signal.map_or_else(|| handle.kill(), |signal| handle.signal(signal)));
             }
-            Call::Resize { work, rows, columns } => {
+            Method::Resize { work, rows, columns } => {
                 self.work(work)?.handle.iter().for_each(|handle| handle.resize(rows, columns))
             }
-            Call::Release { work, kill } => {
+            Method::Release { work, kill } => {
                 let released = lock(&self.work).remove(&work);
                 released
                     .iter()
@@ -273,28 +273,28 @@ impl Open {
                     .flat_map(|work| &work.handle)
                     .for_each(|handle| handle.kill());
             }
-            Call::Expose { port } => return Ok(json!(sandbox.expose(port).await?.port()).into()),
-            Call::SetAllowHosts { hosts: Some(hosts) } => {
+            Method::Expose { port } => return Ok(json!(sandbox.expose(port).await?.port()).into()),
+            Method::SetAllowHosts { hosts: Some(hosts) } => {
                 sandbox.set_network_policy(AllowList::from_iter(hosts)).await?
             }
-            Call::SetAllowHosts { hosts: None } => {
+            Method::SetAllowHosts { hosts: None } => {
                 sandbox.set_network_policy(self.callbacks.policy()).await?
             }
-            Call::NextQuestion => return Ok(self.callbacks.next().await.into()),
-            Call::Answer { question, error } => {
+            Method::NextQuestion => return Ok(self.callbacks.next().await.into()),
+            Method::Answer { question, error } => {
                 let result = || {
                     serde_json::from_slice(&body).map_err(|error| format!("the result is not JSON: {error}"))
                 };
                 self.callbacks.answer(question, error.map_or_else(result, Err));
             }
-            Call::Interrupt => sandbox.interrupt(),
-            Call::Reset => sandbox.reset().await?,
-            Call::ReadFile { path } => {
+            Method::Interrupt => sandbox.interrupt(),
+            Method::Reset => sandbox.reset().await?,
+            Method::ReadFile { path } => {
                 return Ok(Frame { head: Value::Null, body: sandbox.read_file(path.path()).await? });
             }
-            Call::WriteFile { path } => sandbox.write_file(path.path(), body).await?,
-            Call::MakeDir { path } => sandbox.create_dir(path.path()).await?,
-            Call::ListDir { path } => {
+            Method::WriteFile { path } => sandbox.write_file(path.path(), body).await?,
+            Method::MakeDir { path } => sandbox.create_dir(path.path()).await?,
+            Method::ListDir { path } => {
                 return Ok(sandbox
                     .list_dir(path.path())
                     .await?
@@ -303,16 +303,16 @@ impl Open {
                     .collect::<Value>()
                     .into());
             }
-            Call::Stat { path } => return Ok(reply::file(&sandbox.stat(path.path()).await?).into()),
-            Call::Remove { path } => sandbox.remove(path.path()).await?,
-            Call::Rename { path, to } => sandbox.rename(path.path(), to.path()).await?,
-            Call::Upload { host_path, path } => {
+            Method::Stat { path } => return Ok(reply::file(&sandbox.stat(path.path()).await?).into()),
+            Method::Remove { path } => sandbox.remove(path.path()).await?,
+            Method::Rename { path, to } => sandbox.rename(path.path(), to.path()).await?,
+            Method::Upload { host_path, path } => {
                 return Ok(reply::transfer(&sandbox.upload(host_path.path(), path.path()).await?).into());
             }
-            Call::Download { path, host_path } => {
+            Method::Download { path, host_path } => {
                 return Ok(reply::transfer(&sandbox.download(path.path(), host_path.path()).await?).into());
             }
-            Call::ToolDefinitions { format } => {
+            Method::ToolDefinitions { format } => {
                 return Ok(sandbox
                     .model_tools()
                     .iter()
@@ -320,7 +320,7 @@ impl Open {
                     .collect::<Value>()
                     .into());
             }
-            Call::CallTool { name } => {
+            Method::CallTool { name } => {
                 return Ok(json!(sandbox.call_tool(&name, &String::from_utf8_lossy(&body)).await?).into());
             }
         }
