@@ -25,6 +25,16 @@ def move_aside(fd: int) -> int:
     return moved
 
 
+class _Whole(io.FileIO):
+    """A signal cuts a write to a full pipe short, and a text stream with no buffer would drop the rest."""
+
+    def write(self, data: Any, /) -> int:
+        whole = rest = memoryview(data).tobytes() if type(data) is not bytes else data
+        while rest:
+            rest = rest[super().write(rest) or 0 :]
+        return len(whole)
+
+
 class Streams:
     """Gives each cell working standard streams, whatever the one before closed or redirected."""
 
@@ -36,7 +46,7 @@ class Streams:
     @staticmethod
     def _open(fd: int) -> io.TextIOWrapper:
         # Unbuffered, so that output keeps its order with that of C code and survives a kill.
-        raw = io.FileIO(fd, "w" if fd else "r", closefd=False)
+        raw = _Whole(fd, "w" if fd else "r", closefd=False)
         raw.name = f"<{STREAMS[fd]}>"
         buffer: Any = raw if fd else io.BufferedReader(raw)
         return io.TextIOWrapper(buffer, "utf-8", "backslashreplace", write_through=True)

@@ -142,6 +142,13 @@ async fn what_a_thread_prints_between_cells_comes_with_the_next() {
 }
 
 #[tokio::test]
+async fn signals_cost_no_output() {
+    let cell = "import signal\nsignal.signal(signal.SIGALRM, lambda *_: 0); signal.setitimer(0, 1e-4, 1e-4)\n\
+                print('x' * 999_999); signal.setitimer(0, 0)";
+    assert_eq!(start(config()).await.execute(cell).await.unwrap().stdout.len(), 1_000_000);
+}
+
+#[tokio::test]
 async fn charts_images_and_frames_are_rich_results() {
     let sandbox = start(config().python(science()).timeout(120 * crate::support::SECOND)).await;
     let run = async |code: &str| sandbox.execute(code).await.unwrap();
