@@ -102,6 +102,7 @@ def test_git_works_over_ssh(repository, tmp_path):
     sshd = [
         os.environ["FUMEHOOD_BINARY"],
         "run",
+        "--timeout=60",
         "--read",
         tmp_path,
         "--read",

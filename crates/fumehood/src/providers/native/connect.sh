@@ -11,6 +11,6 @@ if [[ $status != 200 ]]; then
 fi
 while read -r header <&3 && [[ $header != $'\r' ]]; do :; done
 
-cat <&0 >&3 &
-trap 'kill $! 2>/dev/null' EXIT
-cat <&3
+# ssh ends by closing our input and signalling this process, so neither half is left holding the connection.
+cat <&0 >&3 2>/dev/null &
+exec cat <&3
