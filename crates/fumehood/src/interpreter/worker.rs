@@ -6,6 +6,7 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use rustix::process::Signal;
 use tokio::io::AsyncWrite;
 use tokio::time::timeout;
 
@@ -29,6 +30,7 @@ pub(super) struct Worker {
     /// The id of the last cell that finished, and of the one that runs.
     finished: String,
     running: Option<String>,
+    interrupted: bool,
     /// A standby with the state after `finished`. One from any earlier cell is forgotten at once.
     standby: Option<i32>,
     exit: Option<Exit>,
@@ -63,8 +65,17 @@ impl Worker {
         };
         let process = core.backend().spawn(spec).await?.ok_or_else(no_room)?;
         let (decoder, outbox, finished) = (Decoder::default(), greeting[..].into(), String::new());
-        let mut worker =
-            Self { language, process, decoder, outbox, finished, running: None, standby: None, exit: None };
+        let mut worker = Self {
+            language,
+            process,
+            decoder,
+            outbox,
+            finished,
+            running: None,
+            interrupted: false,
+            standby: None,
+            exit: None,
+        };
 
         let mut said = Gathered::new(2000);
         let ready = async {
@@ -110,20 +121,28 @@ impl Worker {
         let id = format!("{:016x}", fastrand::u64(..));
         self.process.control.order(Order::Mark);
         self.outbox.extend_from_slice(&self.language.cell(&id, code));
-        self.running = Some(id);
+        (self.running, self.interrupted) = (Some(id), false);
     }
 
     /// Interrupts the cell, and ends the processes that it started.
     pub(super) fn interrupt(&mut self) {
-        match self.language.interruption() {
-            Some(message) => self.outbox.extend_from_slice(&message),
-            None => self.process.control.order(Order::Interrupt),
-        }
-        self.prune();
-    }
-
-    pub(super) fn prune(&self) {
-        self.process.control.order(Order::Prune(self.standby));
+        let (control, prune) = (&self.process.control, Order::Prune(self.standby));
+        let is_repeat = std::mem::replace(&mut self.interrupted, true);
+        let orders = match self.language.interruption() {
+            Some(message) => {
+                self.outbox.extend_from_slice(&message);
+                vec![prune]
+            }
+            // Bash saves its state through new processes, which must not be pruned. So it is held
+            // meanwhile, and left alone afterwards.
+            None if self.language == Language::Bash && is_repeat => Vec::new(),
+            None if self.language == Language::Bash => {
+                let signal = |signal: Signal| Order::Signal(signal.as_raw());
+                vec![signal(Signal::STOP), Order::Interrupt, prune, signal(Signal::CONT)]
+            }
+            None => vec![Order::Interrupt, prune],
+        };
+        orders.into_iter().for_each(|order| control.order(order));
     }
 
     /// Nothing is lost if this is cancelled.
