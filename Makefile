@@ -48,8 +48,9 @@ format: $(VENV)/.ready
 	$(VENV)/bin/ruff format --quiet
 
 bench: $(VENV)/.ready
-	cargo build --release --locked
-	FUMEHOOD_BINARY=$(CURDIR)/target/release/fumehood $(VENV)/bin/python bench/run.py $(ROWS)
+	$(VENV)/bin/pip install --quiet --requirement bench/requirements.txt
+	cargo build --release --locked --package fumehood-cli --bin fumehood --package fumehood --example cycles
+	FUMEHOOD_BINARY=$(CURDIR)/target/release/fumehood PYTHONPATH=python $(VENV)/bin/python bench/run.py $(ROWS)
 
 $(VENV)/.ready: requirements-dev.txt scripts/system-packages scripts/test-programs
 	scripts/system-packages

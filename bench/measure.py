@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 Trial = Callable[[], float]
+FUMEHOOD = os.environ["FUMEHOOD_BINARY"]
 
 
 @dataclass(frozen=True)
 class Times:
-    """Milliseconds."""
+    """Milliseconds, or for memory MiB with no p99."""
 
     median: float
-    p99: float
+    p99: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.p99:.2f})" if self.p99 else f"{self.median:.1f} MiB"
 
     @classmethod
     def of(cls, seconds: list[float]) -> Times:
@@ -35,15 +41,30 @@ def timed(work: Callable[[], object]) -> Trial:
     return trial
 
 
-def process(*argv: str) -> Trial:
-    """A whole process, from spawn to exit. It must succeed."""
+def process(*argv: str, copies: int = 1) -> Trial:
+    """Whole processes, from spawn to exit. They must succeed."""
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)]
 
     def run() -> None:
-        if status := os.waitpid(os.posix_spawnp(argv[0], argv, os.environ, file_actions=quiet), 0)[1]:
-            raise RuntimeError(f"{argv} ended with status {status}")
+        for pid in [os.posix_spawnp(argv[0], argv, os.environ, file_actions=quiet) for _ in range(copies)]:
+            if status := os.waitpid(pid, 0)[1]:
+                raise RuntimeError(f"{argv} ended with status {status}")
 
     return timed(run)
+
+
+def proportional_mib(root: int) -> float:
+    """The proportional set size of a process and all beneath it."""
+    parents, sizes = {}, {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            parents[int(folder.name)] = int((folder / "stat").read_text().rpartition(")")[2].split()[1])
+    family = [root]
+    for pid in family:
+        family += [child for child, parent in parents.items() if parent == pid]
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+            sizes[pid] = int(Path(f"/proc/{pid}/smaps_rollup").read_text().partition("Pss:")[2].split()[0])
+    return sum(sizes.values()) / 1024
 
 
 def interleave(ours: Trial, peer: Trial, rounds: int, pause: float = 0.02) -> tuple[Times, Times]:

@@ -10,6 +10,7 @@ from ._async import AsyncProcess, AsyncSandbox
 from ._binary import VERSION as __version__
 from ._errors import ConfigError, ProviderError, SandboxClosedError, SandboxError, UnsupportedError
 from ._results import CellError, Chunk, Exposed, FileInfo, Result, ToolResult, Transfer
+from ._snapshots import Snapshot
 from ._sync import Process, Sandbox
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Sandbox",
     "SandboxClosedError",
     "SandboxError",
+    "Snapshot",
     "ToolResult",
     "Transfer",
     "UnsupportedError",

@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import weakref
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import Any, Callable
+from typing import Any, Callable, overload
 
 from . import _calls as calls
 from ._base import Base
@@ -15,6 +15,7 @@ from ._callbacks import Policy
 from ._calls import Call, Command, Data, Path, Seconds, T, to_bytes, to_name
 from ._connection import Reply
 from ._results import Chunk, Exposed, FileInfo, Result, ToolResult, Transfer
+from ._snapshots import TAKE, Snapshot
 
 Listener = Callable[[Chunk], object]
 
@@ -140,6 +141,27 @@ class AsyncSandbox(Base):
     async def call_tool(self, name: str, arguments: str | Mapping[str, Any]) -> ToolResult:
         """Carries out a model's call. Bad arguments give a result that the model can act on."""
         return await self._call(calls.call_tool(name, arguments))
+
+    @overload
+    async def fork(self) -> AsyncSandbox: ...
+    @overload
+    async def fork(self, count: int) -> list[AsyncSandbox]: ...
+    async def fork(self, count: int | None = None) -> AsyncSandbox | list[AsyncSandbox]:
+        """Makes a sandbox, or a list of them, with a copy of this one's files and Python variables.
+
+        It takes `forkable=True`, and waits for a cell that is running. Either may end first.
+        """
+        forks = await self._call(self._forking(1 if count is None else count))
+        return forks[0] if count is None else forks
+
+    async def snapshot(self) -> Snapshot:
+        """Stores the guest's files until the snapshot is deleted."""
+        return await self._call(TAKE)
+
+    @classmethod
+    async def restore(cls, snapshot: str | Snapshot, **options: Any) -> AsyncSandbox:
+        """Starts a sandbox with a snapshot's files. Its settings come from `options` alone."""
+        return await cls(snapshot=snapshot, **options).start()
 
     async def destroy(self) -> None:
         """Ends every process and removes a generated workspace. Calling it again does nothing."""

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import pathlib
 import pickle
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Union
+from typing import Any, TypeVar, Union
 
 from ._callbacks import Callbacks, Policy, Tools
 from ._calls import Call, Path, Seconds, plain, to_timeout
 from ._connection import Connection, Deliver, connect
 from ._errors import ConfigError, SandboxClosedError, from_name
+from ._snapshots import Snapshot
 
 Size = Union[int, str]
+S = TypeVar("S", bound="Base")
 
 
 def _path(path: Path) -> str:
@@ -61,7 +64,10 @@ class Base:
         max_output: Size = "1M",
         python: Path | None = None,
         packages: Iterable[str] = (),
+        preload: Iterable[str] = (),
         rollback: bool = True,
+        forkable: bool = False,
+        snapshot: str | Snapshot | None = None,
         allowed_modules: Iterable[str] | None = None,
         allowed_builtins: Iterable[str] | None = None,
         namespace: Mapping[str, object] | None = None,
@@ -98,7 +104,10 @@ class Base:
             "max_output": max_output,
             # A bare name is looked up on the PATH.
             "python": _path(python) if os.sep in python or os.path.isdir(python) else python or None,
+            "preload": _several("preload", preload),
             "rollback": rollback,
+            "forkable": forkable,
+            "snapshot": snapshot.id if isinstance(snapshot, Snapshot) else snapshot,
             "allowed_modules": None
             if allowed_modules is None
             else _several("allowed_modules", allowed_modules),
@@ -117,7 +126,7 @@ class Base:
         self._connection: Connection | None = None
         self._key = 0
         self._callbacks = Callbacks(tools)
-        self._callbacks.policy = allow_hosts if callable(allow_hosts) else None
+        self._policy = self._callbacks.number(allow_hosts) if callable(allow_hosts) else None
         self._facts: dict[str, Any] | None = None
         self._constructed()
 
@@ -129,33 +138,58 @@ class Base:
             self._facts = facts
             self._listen()
 
-        self._connection = connect()
-        tools = [tool.describe() for tool in self._callbacks.tools]
-        hooks = {"tools": tools, "policy": self._callbacks.policy is not None}
-        return Call("create", remember, {"settings": self._settings, "hooks": hooks}, self._namespace)
+        self._claim(connect())
+        self._callbacks.family = self._key
+        hooks = {"tools": [tool.describe() for tool in self._callbacks.tools], "policy": self._policy}
+        arguments = {"settings": self._settings, "hooks": hooks}
+        return Call("create", remember, arguments, self._namespace, undo=self._finalizer)
+
+    def _claim(self, connection: Connection) -> None:
+        """Takes a key, under which whatever is made is ended along with this object."""
+        self._connection, self._key = connection, next(connection.helper.ids)
+        self._finalizer = weakref.finalize(
+            self, connection.helper.tell, {"method": "destroy", "sandbox": self._key}
+        )
+
+    def _forking(self: S, count: int) -> Call[list[S]]:
+        if not isinstance(count, int) or not 0 <= count <= 1000:
+            raise ConfigError(
+                f"make {count!r} forks", "one call makes 0 to 1000", "give a number in that range"
+            )
+        forks = [copy.copy(self) for _ in range(count)]
+        for fork in forks:
+            fork._claim(self._open())
+
+        def remember(facts: Any, body: bytes) -> list[S]:
+            for fork, its in zip(forks, facts):
+                fork._facts = its
+            return forks
+
+        keys = [fork._key for fork in forks]
+        return Call("fork", remember, {"keys": keys}, undo=lambda: [fork._finalizer() for fork in forks])
 
     def _listen(self) -> None:
         if self._connection is not None:
-            self._callbacks.listen(self._connection.helper, self._key)
+            self._callbacks.listen(self._connection.helper)
 
     def _allowing(self, hosts: Iterable[str] | Policy) -> Call[None]:
         if not callable(hosts):
             return plain("set_allow_hosts", hosts=_several("allow_hosts", hosts))
-        self._callbacks.policy = hosts
+        number = self._callbacks.number(hosts)
         self._listen()
-        return plain("set_allow_hosts", hosts=None)
+        return plain("set_policy", policy=number)
+
+    def _open(self) -> Connection:
+        if self._connection is None:
+            cause = "it has been closed" if self._facts else "it has not been started"
+            raise SandboxClosedError("use the sandbox", cause, "use it inside its `with` block")
+        return self._connection
 
     @contextlib.contextmanager
     def _pending(self, call: Call[Any], deliver: Deliver) -> Iterator[int]:
         """Sends a call and gives its id. An exception in the block ends the work that the call began."""
-        if self._connection is None:
-            cause = "it has been closed" if self._facts else "it has not been started"
-            raise SandboxClosedError("use the sandbox", cause, "use it inside its `with` block")
-        helper = self._connection.helper
+        helper = self._open().helper
         number = next(helper.ids)
-        if call.method == "create":
-            self._key = number
-            self._finalizer = weakref.finalize(self, helper.tell, {"method": "destroy", "sandbox": number})
         try:
             head = {"id": number, "sandbox": self._key, "method": call.method, **call.arguments}
             helper.call(head, call.body, deliver)
@@ -165,8 +199,7 @@ class Base:
                 helper.cancel(number)
             if call.starts_work:
                 self._release(number, kill=True)
-            elif call.method == "create":
-                self._finalizer()
+            call.undo()
             raise
 
     @contextlib.contextmanager

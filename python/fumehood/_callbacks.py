@@ -85,21 +85,31 @@ class Callbacks:
             raise ConfigError(
                 f"register the tool {strays[0].function!r}", "it is not callable", "give functions"
             )
-        self.policy: Policy | None = None
+        self.policies: list[Policy] = []
+        self.family = 0
+        """The key of the first sandbox, whose forks share all this."""
         self.loop: asyncio.AbstractEventLoop | None = None
         """Where async functions run. Without one, each call gets a new loop."""
         self._listening = False
 
-    def listen(self, helper: Helper, sandbox: int) -> None:
+    def number(self, policy: Policy) -> int:
+        """What the helper knows a policy by."""
+        if policy not in self.policies:
+            self.policies.append(policy)
+        return self.policies.index(policy)
+
+    def listen(self, helper: Helper) -> None:
         def send(method: str, body: bytes, deliver: Callable[[Any], object], **arguments: object) -> None:
             # If the helper has gone, nobody waits for an answer.
             with contextlib.suppress(SandboxError):
                 helper.call(
-                    {"id": next(helper.ids), "sandbox": sandbox, "method": method, **arguments}, body, deliver
+                    {"id": next(helper.ids), "sandbox": self.family, "method": method, **arguments},
+                    body,
+                    deliver,
                 )
 
         def answer(question: dict[str, Any]) -> None:
-            body, error = self._outcome(question["tool"], question["arguments"])
+            body, error = self._outcome(question["function"], question["arguments"])
             send("answer", body, lambda reply: None, question=question["question"], error=error)
 
         def heard(reply: Reply | Exception) -> None:
@@ -109,15 +119,15 @@ class Callbacks:
                 ).start()
                 send("next_question", b"", heard)
 
-        if (self.tools or self.policy) and not self._listening:
+        if (self.tools or self.policies) and not self._listening:
             self._listening = True
             send("next_question", b"", heard)
 
-    def _outcome(self, name: str | None, arguments: Any) -> tuple[bytes, str | None]:
+    def _outcome(self, name: str | int, arguments: Any) -> tuple[bytes, str | None]:
         """The guest gets an error's type and message, and no traceback."""
         try:
-            if name is None:
-                result = self.policy is not None and bool(self._settle(self.policy(*arguments)))
+            if isinstance(name, int):
+                result = bool(self._settle(self.policies[name](*arguments)))
             else:
                 result = self._settle(next(tool for tool in self.tools if tool.name == name)(arguments))
             body = json.dumps(result, allow_nan=False).encode()

@@ -29,6 +29,8 @@ class Call(Generic[T]):
     body: bytes = b""
     starts_work: bool = False
     """It leaves work behind, which goes by the call's id and must be released."""
+    undo: Callable[[], object] = field(default_factory=lambda: lambda: None)
+    """Ends what it may have made, if nobody waits for the answer."""
 
     def interpret(self, answer: tuple[Any, bytes] | Exception) -> T:
         if isinstance(answer, Exception):

@@ -78,6 +78,14 @@ class Helper:
                 self._lock.release()
         self._enqueue(frame)
 
+    def ask(self, method: str, **arguments: object) -> Any:
+        """Makes a call that concerns no sandbox, and waits for its answer."""
+        answers: SimpleQueue[Reply | Exception] = SimpleQueue()
+        self.call({"id": next(self.ids), "method": method, **arguments}, b"", answers.put)
+        if isinstance(answer := answers.get(), Exception):
+            raise answer
+        return answer[0]
+
     def tell(self, head: dict[str, Any]) -> None:
         """Sends without waiting or locking, so a finalizer may do it."""
         if os.getpid() == self._owner and not self.failure:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from queue import Empty, SimpleQueue
-from typing import Any, Callable
+from typing import Any, Callable, overload
 
 from . import _calls as calls
 from ._base import Base
@@ -13,6 +13,7 @@ from ._callbacks import Policy
 from ._calls import Call, Command, Data, Path, Seconds, T, to_bytes, to_name
 from ._connection import Reply
 from ._results import Chunk, Exposed, FileInfo, Result, ToolResult, Transfer
+from ._snapshots import TAKE, Snapshot
 
 Listener = Callable[[Chunk], object]
 
@@ -134,6 +135,27 @@ class Sandbox(Base):
     def call_tool(self, name: str, arguments: str | Mapping[str, Any]) -> ToolResult:
         """Carries out a model's call. Bad arguments give a result that the model can act on."""
         return self._call(calls.call_tool(name, arguments))
+
+    @overload
+    def fork(self) -> Sandbox: ...
+    @overload
+    def fork(self, count: int) -> list[Sandbox]: ...
+    def fork(self, count: int | None = None) -> Sandbox | list[Sandbox]:
+        """Makes a sandbox, or a list of them, with a copy of this one's files and Python variables.
+
+        It takes `forkable=True`, and waits for a cell that is running. Either may end first.
+        """
+        forks = self._call(self._forking(1 if count is None else count))
+        return forks[0] if count is None else forks
+
+    def snapshot(self) -> Snapshot:
+        """Stores the guest's files until the snapshot is deleted."""
+        return self._call(TAKE)
+
+    @classmethod
+    def restore(cls, snapshot: str | Snapshot, **options: Any) -> Sandbox:
+        """Starts a sandbox with a snapshot's files. Its settings come from `options` alone."""
+        return cls(snapshot=snapshot, **options)
 
     def destroy(self) -> None:
         """Ends every process and removes a generated workspace. Calling it again does nothing."""

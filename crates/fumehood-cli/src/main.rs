@@ -83,6 +83,7 @@ fn main() -> ExitCode {
                 outcome
             },
         );
+    fumehood::end_templates();
     ExitCode::from(outcome.unwrap_or_else(|error| report::failure(&error, json)))
 }
 

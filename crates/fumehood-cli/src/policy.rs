@@ -86,6 +86,15 @@ pub(crate) struct Policy {
     /// The interpreter or virtual environment that `python` means [default: python3]
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
+    /// Have each Python interpreter start with this module imported
+    #[arg(long, value_name = "MODULE", value_delimiter = ',')]
+    preload: Vec<String>,
+    /// Allow the sandbox to be forked
+    #[arg(long)]
+    forkable: bool,
+    /// Start with the files of a snapshot
+    #[arg(long, value_name = "ID")]
+    snapshot: Option<String>,
     /// Append each command, its output and its exit code to a file, or to standard error for -
     #[arg(long, value_name = "FILE")]
     transcript: Option<PathBuf>,
@@ -183,6 +192,9 @@ impl Policy {
             .each(&self.max_disk, Builder::max_disk)
             .each(&self.max_output, Builder::max_output)
             .each(&self.python, Builder::python)
+            .each(&self.preload, Builder::preload)
+            .each(self.forkable.then_some(&true), Builder::forkable)
+            .each(&self.snapshot, Builder::snapshot)
             .each(&self.transcript, Builder::transcript))
     }
 

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub enum Stage {
     /// Making the namespaces, or the first use of the rights that they give.
     Namespaces,
+    /// Making namespaces inside those of another sandbox.
+    Nesting,
     /// Mounting a new `/proc`.
     Proc,
     /// Mapping a folder's owner to the guest.

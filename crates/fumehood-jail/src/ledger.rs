@@ -19,6 +19,8 @@ use crate::{cgroup, tree};
 pub enum Item {
     /// A folder to remove with its contents.
     Folder = b'f',
+    /// The same, but only once init has gone.
+    Anchor = b'a',
     /// A cgroup to remove.
     Cgroup = b'c',
     /// A folder, listed before, to leave after all.
@@ -59,6 +61,15 @@ pub fn note(record: &Path, item: Item, path: &Path) -> io::Result<()> {
 
 /// Removes all that a record lists, and then the record. After an error the record stays, for a later sweep.
 pub fn settle(record: &Path) -> io::Result<()> {
+    remove_listed(record, true)
+}
+
+/// Removes the folders that a record lists, for a sandbox whose init must stay a while.
+pub fn remove_folders(record: &Path) -> io::Result<()> {
+    remove_listed(record, false)
+}
+
+fn remove_listed(record: &Path, all: bool) -> io::Result<()> {
     let bytes = match fs::read(record) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         other => other?,
@@ -68,11 +79,12 @@ pub fn settle(record: &Path) -> io::Result<()> {
         let whole = bytes.split_inclusive(|&byte| byte == 0).filter_map(|entry| entry.strip_suffix(b"\0"));
         whole.filter_map(move |entry| entry.strip_prefix(&[item as u8])).map(OsStr::from_bytes).map(Path::new)
     };
-    let cgroups = listed(Item::Cgroup).map(cgroup::remove);
+    let cgroups = listed(Item::Cgroup).filter(|_| all).map(cgroup::remove);
     let doomed = listed(Item::Folder).filter(|folder| !listed(Item::Keep).any(|kept| kept == *folder));
-    let outcomes: Vec<_> = cgroups.chain(doomed.map(tree::remove)).collect();
+    let outcomes: Vec<_> =
+        cgroups.chain(doomed.chain(listed(Item::Anchor).filter(|_| all)).map(tree::remove)).collect();
     outcomes.into_iter().collect::<io::Result<()>>()?;
-    fs::remove_file(record)
+    if all { fs::remove_file(record) } else { Ok(()) }
 }
 
 /// Settles every record in `folder` whose owner is gone. One that cannot be settled is left for next time.

@@ -1,7 +1,7 @@
 //! The description of a sandbox. The library decides what goes in it; this crate only carries it out.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,8 @@ pub struct Plan {
     pub root: Vec<Entry>,
     /// The resource limits.
     pub limits: Limits,
+    /// Whether an interpreter may fork into a sandbox that is nested in this one. That takes a [`Node::Anchor`].
+    pub forkable: bool,
 }
 
 /// One step in building the root.
@@ -57,6 +59,12 @@ pub enum Node {
     Proc,
     /// The sandbox's own pseudo-terminals.
     Terminals,
+    /// A folder of the host's that becomes the root. It has the root's links, and an empty file or folder for
+    /// each other name at the top, on which that is mounted.
+    ///
+    /// Landlock's rules are inherited, and bind to inodes. So for a process to go on in another sandbox, the
+    /// two roots must be one inode, beneath which its rules allow everything.
+    Anchor(#[serde(with = "raw_path")] PathBuf),
     /// What is already there cannot be renamed, removed or replaced.
     Pin,
     /// What is already there is pinned and read-only.
@@ -93,7 +101,25 @@ pub struct Limits {
     pub ask_systemd: bool,
 }
 
+impl Plan {
+    /// The folder of its [`Node::Anchor`].
+    pub fn anchor(&self) -> Option<&Path> {
+        self.root
+            .iter()
+            .find_map(|entry| if let Node::Anchor(source) = &entry.node { Some(&**source) } else { None })
+    }
+}
+
 impl Node {
+    /// What of the host's it mounts, and how.
+    pub fn source(&self) -> Option<(&Path, Access)> {
+        match self {
+            Self::Host { source, access } => Some((source, *access)),
+            Self::Anchor(source) => Some((source, Access::Read)),
+            _ => None,
+        }
+    }
+
     /// Whether Landlock lets the guest write beneath this node. It may read the whole root.
     pub fn is_writable(&self) -> bool {
         matches!(
@@ -123,6 +149,7 @@ impl fmt::Display for Entry {
             Node::File(_) | Node::Script(_) => ("generate", None),
             Node::Proc => ("proc", None),
             Node::Terminals => ("devpts", None),
+            Node::Anchor(source) => ("anchor", Some(source)),
             Node::Pin => ("pin", None),
             Node::Seal => ("seal", None),
             Node::Hide => ("hide", None),
@@ -141,12 +168,17 @@ impl fmt::Display for Plan {
             writeln!(f, "  {entry}")?;
         }
         writeln!(f, "landlock:\n  read     \"/\"")?;
-        for entry in self.root.iter().filter(|entry| entry.node.is_writable()) {
+        let is_writable =
+            |node: &Node| if self.forkable { matches!(node, Node::Anchor(_)) } else { node.is_writable() };
+        for entry in self.root.iter().filter(|entry| is_writable(&entry.node)) {
             writeln!(f, "  write    {:?}", entry.path)?;
         }
         writeln!(f, "seccomp: an allowlist, which refuses")?;
         for reason in seccomp::refusals() {
             writeln!(f, "  {reason}")?;
+        }
+        if self.forkable {
+            writeln!(f, "  but Python interpreters may call setns, to fork")?;
         }
         let Limits { memory, processes, cpus, scratch, .. } = self.limits;
         writeln!(f, "limits:\n  memory     {memory} bytes\n  processes  {processes}")?;

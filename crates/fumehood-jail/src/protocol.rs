@@ -19,12 +19,15 @@ pub struct Launch {
     pub record: PathBuf,
     /// The confinement. Without one, init only supervises ordinary processes.
     pub plan: Option<Plan>,
+    /// For a sandbox that is nested in another: the folders whose contents are copied from there. The
+    /// message then also carries a socket whose other end went with [`Request::Nest`].
+    pub inherit: Option<Vec<OsString>>,
 }
 
-/// Init exists. Carries its pidfd.
+/// The start is under way. Carries the pidfd of the process to kill to call it off.
 pub type Launched = Result<Cgroups, Failure>;
 
-/// The sandbox is built. Carries a first IPv4 socket, which saves a [`Request::Socket`].
+/// The sandbox is built. Carries init's pidfd, and a first IPv4 socket, which saves a [`Request::Socket`].
 pub type Ready = Result<Report, Failure>;
 
 /// What init found that it could enforce.
@@ -32,6 +35,27 @@ pub type Ready = Result<Report, Failure>;
 pub struct Report {
     /// The Landlock ABI in force, if the kernel has Landlock.
     pub landlock: Option<u32>,
+    /// What could not be copied from the parent.
+    pub unreadable: Unreadable,
+}
+
+/// The files that a copy left out, because the guest cannot read them.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Unreadable {
+    /// How many.
+    pub count: u64,
+    /// The path of one.
+    pub first: Option<OsString>,
+}
+
+/// A folder of the guest's, and its name in an archive.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Part {
+    /// The name.
+    pub name: String,
+    /// The folder.
+    #[serde(with = "raw_path")]
+    pub path: PathBuf,
 }
 
 /// What the owner asks of init.
@@ -48,6 +72,20 @@ pub enum Request {
     },
     /// Answered by [`Gauges`].
     Gauges,
+    /// A job for a process of the parent sandbox to fork into. Answered like [`Request::Spawn`] with piped
+    /// output and a channel, and last among the descriptors the door to hand to that process.
+    Admit,
+    /// Provide the init of a nested sandbox. The socket leads to its builder, and not to the owner.
+    Nest,
+    /// Stop every job until the socket is closed. Answered by the names of some processes of those that have no channel.
+    Freeze,
+    /// Write these folders, without some paths, to the file that comes along. Answered by [`Unreadable`] or a [`Failure`].
+    Pack(Vec<Part>, Vec<OsString>),
+    /// Fill these folders from the file that comes along. Answered by the names of the parts that have no
+    /// place, or a [`Failure`].
+    Unpack(Vec<Part>),
+    /// End every process of this sandbox's own, and stay for those that are nested in it. Answered by `()`.
+    Retire,
 }
 
 /// A command to start. It and all that it starts in turn make a *job*.
@@ -66,6 +104,8 @@ pub struct Spawn {
     pub streams: Streams,
     /// Whether it gets a stream socket to the owner as descriptor 3.
     pub channel: bool,
+    /// Whether it gets the filter that lets it fork into a nested sandbox, if the plan allows that.
+    pub forkable: bool,
 }
 
 /// How a command's standard streams are connected.
@@ -105,7 +145,7 @@ pub enum Order {
     Kill,
     /// The same, unless the leader has already exited.
     Expire,
-    /// Note which processes exist now, for [`Order::Prune`].
+    /// Note which processes exist now, for [`Order::Prune`], and answer with [`Event::Marked`].
     Mark,
     /// End the processes that the leader has started since the mark.
     Prune {
@@ -135,6 +175,10 @@ pub enum Event {
     },
     /// The names of some of the processes that [`Order::Clear`] ended, the leader aside.
     Cleared(Vec<String>),
+    /// The mark has been taken.
+    Marked,
+    /// A process has come in through the door and is the leader, or this is why none has.
+    Admitted(Result<(), String>),
 }
 
 /// One bounded step on a path, taken with the guest's view and rights.

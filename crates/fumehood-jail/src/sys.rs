@@ -178,7 +178,7 @@ pub(crate) fn signal(pid: Pid, signal: i32, group: bool) -> io::Result<()> {
     checked(unsafe { libc::kill(if group { -pid } else { pid }, signal) }).map(drop)
 }
 
-/// A child that has ended.
+/// A child that has ended, or that we trace and has stopped.
 pub(crate) struct Reaped {
     pub(crate) pid: Pid,
     pub(crate) status: i32,
@@ -194,6 +194,27 @@ pub(crate) fn reap() -> Option<Reaped> {
         (libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage), usage)
     };
     Some(Reaped { pid: Pid::from_raw(pid.max(0))?, status, peak_memory: usage.ru_maxrss as u64 * 1024 })
+}
+
+/// Has this process stop, and its parent be told, as soon as it has executed a program.
+pub(crate) fn stop_at_exec() -> io::Result<()> {
+    // SAFETY: this request reads no memory.
+    checked(unsafe { libc::ptrace(libc::PTRACE_TRACEME, 0, null_mut::<u8>(), null_mut::<u8>()) }).map(drop)
+}
+
+/// Lets a child go on that has stopped for us, with a signal or with 0.
+pub(crate) fn release(pid: Pid, signal: i32) -> io::Result<()> {
+    // SAFETY: this request reads no memory, and takes its last argument as a number.
+    checked(unsafe {
+        libc::ptrace(libc::PTRACE_DETACH, pid.as_raw_nonzero().get(), null_mut::<u8>(), signal as usize)
+    })
+    .map(drop)
+}
+
+/// Puts this process in a further Landlock domain.
+pub(crate) fn restrict(ruleset: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: the call touches no memory.
+    checked(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }).map(drop)
 }
 
 /// The soft `RLIMIT_LOCKS` of a process.

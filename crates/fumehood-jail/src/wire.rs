@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 
 const PACKET: usize = 16 << 10;
 const MAX_MESSAGE: u64 = 64 << 20;
-const MAX_FDS: usize = 8;
+const MAX_FDS: usize = 16;
 
 const INLINE: u8 = 0;
 const SPILLED: u8 = 1;
@@ -42,6 +42,11 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd<'_>])
     let mut spill = File::from(memfd_create("message", MemfdFlags::CLOEXEC)?);
     spill.write_all(&body)?;
     send_packet(socket, &[IoSlice::new(&[SPILLED])], &[fds, &[spill.as_fd()]].concat())
+}
+
+/// Sends bytes as they are, for a reader that is not ours.
+pub fn send_raw(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    send_packet(socket, &[IoSlice::new(bytes)], fds)
 }
 
 fn send_packet(socket: impl AsFd, parts: &[IoSlice<'_>], fds: &[BorrowedFd<'_>]) -> io::Result<()> {

@@ -44,7 +44,7 @@ pub struct Settings {
 pub(crate) struct Shared {
     pub(crate) gate: Gate,
     pub(crate) secrets: Vec<Secret>,
-    pub(crate) authority: Option<Authority>,
+    pub(crate) authority: Option<Arc<Authority>>,
 }
 
 /// A proxy. It does nothing until one of its futures is polled, and all its connections end with those.
@@ -111,7 +111,8 @@ pub(crate) fn http_server() -> hyper::server::conn::http1::Builder {
 impl Proxy {
     /// Makes a certificate authority if there are secrets.
     pub fn new(Settings { sandbox, rules, secrets, roots, audit, network }: Settings) -> io::Result<Self> {
-        let authority = (!secrets.is_empty()).then(|| Authority::new(&sandbox, roots)).transpose()?;
+        let authority =
+            (!secrets.is_empty()).then(|| Authority::new(&sandbox, roots).map(Arc::new)).transpose()?;
         let gate = Gate {
             rules: watch::Sender::new(Arc::new(rules)),
             journal: Journal::new(sandbox, audit),
@@ -120,9 +121,20 @@ impl Proxy {
         Ok(Self(Arc::new(Shared { gate, secrets, authority })))
     }
 
+    /// A proxy for another sandbox, with the same secrets and authority, and the policy as it is now.
+    pub fn fork(&self, sandbox: String, audit: Option<Box<dyn Write + Send>>) -> Self {
+        let Shared { gate, secrets, authority } = &*self.0;
+        let gate = Gate {
+            rules: watch::Sender::new(self.rules()),
+            journal: Journal::new(sandbox, audit),
+            network: gate.network.clone(),
+        };
+        Self(Arc::new(Shared { gate, secrets: secrets.clone(), authority: authority.clone() }))
+    }
+
     /// The certificate, in PEM, that the guest must trust for the hosts that get a secret.
     pub fn authority(&self) -> Option<String> {
-        self.0.authority.as_ref().map(Authority::certificate)
+        self.0.authority.as_deref().map(Authority::certificate)
     }
 
     /// The policy in force.

@@ -3,8 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs::File;
 use std::future::poll_fn;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -13,7 +15,8 @@ use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{ByteSize, Chunk, Enforced, ExitStatus, FileInfo, Limit, Result, Stream};
+use crate::providers::Started;
+use crate::{ByteSize, Chunk, Enforced, ExitStatus, FileInfo, Limit, Result, SandboxConfigData, Stream};
 
 pub(crate) type Environment = BTreeMap<OsString, OsString>;
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
@@ -38,6 +41,11 @@ pub(crate) trait Backend: Send + Sync {
     /// Whether the sandbox's own storage is full.
     async fn is_full(&self) -> bool;
 
+    /// How it is copied, if it can be.
+    fn copies(&self) -> Option<&dyn Copies> {
+        None
+    }
+
     /// Leaves a generated workspace in place when the sandbox ends.
     fn keep_workspace(&self) -> Result<()>;
 
@@ -45,7 +53,54 @@ pub(crate) trait Backend: Send + Sync {
     fn destroy(&self) -> Result<()>;
 }
 
+/// Snapshots, and sandboxes that are nested in this one.
+#[async_trait]
+pub(crate) trait Copies: Send + Sync {
+    /// Stops every process for as long as the answer is held.
+    async fn freeze(&self) -> Result<Frozen>;
+
+    /// The names of the folders that a snapshot holds.
+    fn parts(&self) -> Vec<String>;
+
+    /// Sees that nothing is left at a path of the host's when the sandbox ends, however it does.
+    fn remove_at_end(&self, path: &Path) -> Result<()>;
+
+    /// Writes the guest's own files from the file's position on, and returns warnings.
+    async fn pack(&self, archive: &File) -> Result<Vec<String>>;
+
+    /// The reverse, for a sandbox in which nothing has run yet.
+    async fn unpack(&self, archive: &File) -> Result<Vec<String>>;
+
+    /// Starts a sandbox that this one's Python interpreters can fork into.
+    async fn nest(&self, id: &str, nesting: Nesting<'_>) -> Result<Started>;
+
+    /// A process that is yet to come, and the door by which it does. [`Event::Admitted`] says whether it has.
+    async fn admit(&self) -> Result<(Process, OwnedFd)>;
+}
+
+pub(crate) struct Frozen {
+    /// The names of some that were running, interpreters aside.
+    pub(crate) programs: Vec<String>,
+    pub(crate) _hold: Box<dyn Send + Sync>,
+}
+
+pub(crate) enum Nesting<'a> {
+    /// A new sandbox with these settings, in a template.
+    Warm(&'a SandboxConfigData),
+    /// A copy of this one, which has these settings and facts.
+    Fork(&'a SandboxConfigData, &'a Facts),
+}
+
+/// What a template is made from. Sandboxes whose recipes are equal share one.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Recipe {
+    pub(crate) settings: SandboxConfigData,
+    /// The inode and time of the host's folders that it would go stale with.
+    pub(crate) stamps: Vec<(u64, i64, i64)>,
+}
+
 /// What is settled about a sandbox once it has started.
+#[derive(Clone)]
 pub(crate) struct Facts {
     pub(crate) enforced: Enforced,
     /// The workspace as the guest sees it.
@@ -79,6 +134,8 @@ pub(crate) struct Spec {
     pub(crate) terminal: Option<(u16, u16)>,
     /// Whether it gets a two-way stream to us as descriptor 3.
     pub(crate) channel: bool,
+    /// Whether it may fork into a nested sandbox.
+    pub(crate) forkable: bool,
 }
 
 /// A process and all that it starts. Dropping every part before it has exited ends them all.
@@ -111,6 +168,10 @@ pub(crate) enum Event {
     Exited(Exit),
     /// The answer to [`Order::Clear`]: the names of the other processes that it ended.
     Cleared(Vec<String>),
+    /// The answer to [`Order::Mark`].
+    Marked,
+    /// The process of [`Copies::admit`] has come in. If not, the cause, and perhaps a hint on a second line.
+    Admitted(Result<(), String>),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -124,6 +185,11 @@ pub(crate) struct Exit {
 /// Acts on a process at once, from any thread. An order for one that is gone does nothing.
 pub(crate) trait Control: Send + Sync {
     fn order(&self, order: Order);
+
+    /// Asks an interpreter that is between cells to fork through `door`.
+    fn offer(&self, _door: OwnedFd) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 #[derive(Debug, Clone, Copy)]

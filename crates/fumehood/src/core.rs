@@ -2,22 +2,26 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use fumehood_proxy::Rules;
+use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use crate::backend::{Backend, Facts, Spec};
+use crate::backend::{Backend, Copies, Facts, Nesting, Spec};
 use crate::callbacks::Callbacks;
 use crate::config::Hooks;
+use crate::host_tools::Endpoint;
+use crate::interpreter::Template;
 use crate::network::Egress;
+use crate::providers::Started;
 use crate::runtime::lock;
 use crate::transcript::Transcript;
 use crate::{
-    Capability, CellError, Error, HostTool, Limit, Output, Provider, Result, SandboxConfigData, files,
-    host_tools, packages, runtime,
+    Capability, CellError, Error, Limit, Output, Provider, Result, SandboxConfigData, Snapshot, files,
+    packages, runtime,
 };
 
 pub(crate) struct Core {
@@ -27,9 +31,12 @@ pub(crate) struct Core {
     pub(crate) facts: Facts,
     pub(crate) transcript: Option<Transcript>,
     pub(crate) egress: Option<Egress>,
-    pub(crate) tools: Vec<HostTool>,
+    pub(crate) hooks: Hooks,
     pub(crate) callbacks: Callbacks,
+    endpoint: Option<Endpoint>,
     backend: Box<dyn Backend>,
+    /// What its Python interpreters are forked from, until it ends.
+    template: Mutex<Option<Arc<Template>>>,
     /// `None` once the sandbox has ended.
     tasks: Mutex<Option<JoinSet<()>>>,
     keep: AtomicBool,
@@ -43,6 +50,10 @@ pub(crate) struct Beginning {
     denials: u64,
 }
 
+pub(crate) fn new_id() -> String {
+    format!("{:016x}", uuid::Uuid::new_v4().as_u128() as u64)
+}
+
 impl Core {
     pub(crate) async fn start(
         config: SandboxConfigData,
@@ -50,52 +61,148 @@ impl Core {
         mut rules: Rules,
         callbacks: Callbacks,
     ) -> Result<Self> {
-        let provider = Provider::named(config.provider())?;
-        let id = format!("{:016x}", uuid::Uuid::new_v4().as_u128() as u64);
         rules.entries.extend_from_slice(config.allow_hosts().unwrap_or_default());
         let mut resolved = config.clone();
         resolved.is_online |= !rules.entries.is_empty() || rules.custom.is_some();
         if !config.packages.is_empty() {
             resolved.python = Some(packages::environment(&config).await?);
         }
-        let (backend, mut facts) = provider.start(&resolved, &id).await?;
+        let snapshot = config.snapshot().map(Snapshot::open).transpose()?;
+        resolved.needs_layer = snapshot.as_ref().is_some_and(|(snapshot, _)| snapshot.has_packages());
 
-        let transcript = Transcript::open(&id, &config, hooks.transcript, &callbacks)?;
+        let recipe =
+            (!config.preload.is_empty()).then(|| (Provider::named(config.provider())?.template)(&resolved));
+        let (template, warning) = match recipe.transpose()?.flatten() {
+            Some(recipe) => match Template::obtain(recipe).await {
+                Ok(template) => (Some(template), None),
+                Err(error) => (
+                    None,
+                    Some(format!(
+                        "The sandbox started cold, because its template failed: {}.",
+                        error.cause()
+                    )),
+                ),
+            },
+            None => (None, None),
+        };
+        let mut core = Self::start_in(template, resolved, hooks, rules, callbacks).await?;
+        core.config = config;
+        core.facts.warnings.extend(warning);
+        if let Some((_, archive)) = snapshot {
+            let warnings = core.copies("restore a snapshot")?.unpack(&archive).await?;
+            core.facts.warnings.extend(warnings);
+        }
+        core.keep_if_asked()
+    }
+
+    /// Starts from settings that need nothing more looked up or built.
+    pub(crate) async fn start_in(
+        template: Option<Arc<Template>>,
+        config: SandboxConfigData,
+        hooks: Hooks,
+        rules: Rules,
+        callbacks: Callbacks,
+    ) -> Result<Self> {
+        let (provider, id) = (Provider::named(config.provider())?, new_id());
+        let nest =
+            template.as_ref().map(|template| template.core.copies("start from a template")).transpose()?;
+        let started = provider.start(&config, &id, nest).await?;
+        let mut core = Self::new(id, provider, config, hooks, callbacks, started)?;
+        core.template = template.into();
+        let Self { id, config, backend, facts, hooks, callbacks, .. } = &mut core;
         let egress = match provider.can(Capability::Network) {
-            true => Some(Egress::prepare(&id, &resolved, rules, &*backend, &mut facts).await?),
+            true => Some(Egress::prepare(id, config, rules, &**backend, facts).await?),
             false => None,
         };
-        let (tools, tasks) = (hooks.tools, Mutex::new(Some(JoinSet::new())));
-        let endpoint = match tools.is_empty() {
+        let endpoint = match hooks.tools.is_empty() {
             true => None,
             false => {
-                Some(host_tools::install(tools.clone(), callbacks.clone(), &*backend, &mut facts).await?)
+                Some(Endpoint::install(hooks.tools.clone(), callbacks.clone(), &**backend, facts).await?)
             }
         };
-        let [keep, warned, ended] = [false; 3].map(AtomicBool::new);
-        let core = Self {
+        core.connect(egress, endpoint).await
+    }
+
+    /// A sandbox with a copy of this one's files, its settings, and its network policy as it is now.
+    pub(crate) async fn fork(&self) -> Result<Self> {
+        let id = new_id();
+        let started =
+            self.copies("fork the sandbox")?.nest(&id, Nesting::Fork(&self.config, &self.facts)).await?;
+        let egress = self.egress.as_ref().map(|egress| egress.fork(&id, &self.config)).transpose()?;
+        let core = Self::new(
+            id,
+            self.provider,
+            self.config.clone(),
+            self.hooks.clone(),
+            self.callbacks.clone(),
+            started,
+        )?;
+        let endpoint = match &self.endpoint {
+            Some(endpoint) => Some(endpoint.fork(core.backend()).await?),
+            None => None,
+        };
+        *lock(&core.template) = self.template();
+        core.connect(egress, endpoint).await?.keep_if_asked()
+    }
+
+    fn new(
+        id: String,
+        provider: &'static Provider,
+        config: SandboxConfigData,
+        hooks: Hooks,
+        callbacks: Callbacks,
+        (backend, facts): Started,
+    ) -> Result<Self> {
+        let transcript = Transcript::open(&id, &config, hooks.transcript.clone(), &callbacks)?;
+        let (egress, endpoint, template, keep, warned, ended) = Default::default();
+        let tasks = Mutex::new(Some(JoinSet::new()));
+        Ok(Self {
             id,
             provider,
             config,
             facts,
             transcript,
             egress,
-            tools,
+            hooks,
             callbacks,
+            endpoint,
             backend,
+            template,
             tasks,
             keep,
             warned,
             ended,
-        };
-        endpoint.into_iter().for_each(|endpoint| core.keep_running(endpoint));
-        if let Some(egress) = &core.egress {
-            egress.serve(&core).await?;
+        })
+    }
+
+    /// Serves the guest's ways out.
+    async fn connect(
+        mut self,
+        egress: Option<Egress>,
+        endpoint: Option<(Endpoint, TcpListener)>,
+    ) -> Result<Self> {
+        if let Some((endpoint, listener)) = endpoint {
+            self.keep_running(endpoint.clone().serve(listener));
+            self.endpoint = Some(endpoint);
         }
-        if core.config.keep_workspace() {
-            core.keep_workspace()?;
+        if let Some(egress) = &egress {
+            egress.serve(&self).await?;
         }
-        Ok(core)
+        Ok(Self { egress, ..self })
+    }
+
+    fn keep_if_asked(self) -> Result<Self> {
+        self.config.keep_workspace().then(|| self.keep_workspace()).transpose().map(|_| self)
+    }
+
+    pub(crate) fn template(&self) -> Option<Arc<Template>> {
+        lock(&self.template).clone()
+    }
+
+    pub(crate) fn copies(&self, step: &str) -> Result<&dyn Copies> {
+        self.check_open(step)?;
+        let cause = || format!("the {} provider has no way to", self.provider.name());
+        self.backend.copies().ok_or_else(|| Error::unsupported(step, cause(), "use the native provider"))
     }
 
     /// Runs a server until the sandbox ends.
@@ -123,7 +230,17 @@ impl Core {
     /// A plain process in the workspace, with the sandbox's environment.
     pub(crate) fn spec(&self, program: impl Into<OsString>, args: Vec<OsString>) -> Spec {
         let (program, env, cwd) = (program.into(), self.facts.env.clone(), self.facts.workspace.clone());
-        Spec { program, args, env, cwd, stdin: false, merge_stderr: false, terminal: None, channel: false }
+        Spec {
+            program,
+            args,
+            env,
+            cwd,
+            stdin: false,
+            merge_stderr: false,
+            terminal: None,
+            channel: false,
+            forkable: false,
+        }
     }
 
     /// Whether Python cells get the restricted namespace.
@@ -182,6 +299,8 @@ impl Core {
         } else {
             Ok(())
         };
-        self.backend.destroy().and(saved)
+        let destroyed = self.backend.destroy();
+        let _template = lock(&self.template).take();
+        destroyed.and(saved)
     }
 }

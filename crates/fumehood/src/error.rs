@@ -66,6 +66,14 @@ impl Error {
         Self::new(ErrorKind::Closed, step, "the sandbox has ended").with_hint("start a new sandbox")
     }
 
+    pub(crate) fn no_room(step: impl fmt::Display) -> Self {
+        Self::config(
+            step,
+            "the sandbox has all the processes that it may",
+            "end some, or raise max_processes",
+        )
+    }
+
     /// A failure to `verb` a path. A backend may have wrapped an error of its own in `error`.
     pub(crate) fn file(verb: &str, path: &Path, error: io::Error) -> Self {
         error.downcast::<Self>().unwrap_or_else(|error| {

@@ -31,6 +31,7 @@ mod discover;
 mod enforced;
 mod error;
 mod files;
+mod fork;
 mod host_tools;
 mod interpreter;
 mod model_tools;
@@ -40,6 +41,7 @@ mod packages;
 mod providers;
 mod runtime;
 mod sandbox;
+mod snapshot;
 mod state;
 mod text;
 mod transcript;
@@ -57,6 +59,8 @@ pub use self::enforced::{Enforced, Shortfall};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::files::{FileInfo, FileKind, Transfer};
 pub use self::host_tools::HostTool;
+#[doc(hidden)]
+pub use self::interpreter::end_templates;
 pub use self::interpreter::{Cell, Language, RunningCell};
 pub use self::model_tools::{ModelTool, ToolFormat, ToolResult};
 pub use self::output::{
@@ -67,5 +71,6 @@ pub use self::output::{
 pub use self::providers::fork_launcher;
 pub use self::providers::{Capability, Provider};
 pub use self::sandbox::Sandbox;
+pub use self::snapshot::Snapshot;
 pub use self::text::escape_controls;
 pub use self::units::{ByteSize, TimeLimit};

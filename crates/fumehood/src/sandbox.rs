@@ -13,7 +13,8 @@ use crate::core::Core;
 use crate::interpreter::Interpreters;
 use crate::{
     Cell, Command, DenyAll, Enforced, Error, FileInfo, ModelTool, NetworkPolicy, Output, Result,
-    SandboxConfig, SandboxConfigData, ToolResult, Transfer, files, model_tools, network, runtime,
+    SandboxConfig, SandboxConfigData, Snapshot, ToolResult, Transfer, files, fork, model_tools, network,
+    runtime,
 };
 
 /// The kernel refuses a single argument of 128 KiB.
@@ -36,6 +37,11 @@ impl Sandbox<DenyAll> {
     /// Starts a sandbox with the default policy and a generated workspace.
     pub async fn new() -> Result<Self> {
         Self::with_config(SandboxConfig::default()).await
+    }
+
+    /// Like [`new`](Self::new), with the files of a [`Snapshot`].
+    pub async fn restore(snapshot: &str) -> Result<Self> {
+        Self::with_config(SandboxConfig::builder().snapshot(snapshot).build()?).await
     }
 
     /// Like [`new`](Self::new), with the caller's callbacks run on `executor`.
@@ -61,7 +67,35 @@ impl<N: NetworkPolicy> Sandbox<N> {
     async fn start(config: SandboxConfig<N>, callbacks: Callbacks) -> Result<Self> {
         let rules = network::rules(config.network, &callbacks);
         let core = Arc::new(runtime::enter(Core::start(config.data, config.hooks, rules, callbacks)).await?);
-        Ok(Self { interpreters: Interpreters::new(core.clone()), core, policy: PhantomData })
+        let sandbox = Self::around(Interpreters::new(core));
+        if !sandbox.config().preload().is_empty() {
+            runtime::enter(sandbox.interpreters.start_python()).await?;
+        }
+        Ok(sandbox)
+    }
+
+    fn around(interpreters: Interpreters) -> Self {
+        Self { core: interpreters.core.clone(), interpreters, policy: PhantomData }
+    }
+
+    /// Makes a new sandbox with a copy of this one's files and of its Python interpreters' variables. From then
+    /// on the two are independent, and either may end first. It takes [`forkable`](crate::SandboxConfigBuilder::forkable).
+    ///
+    /// This waits for the cells that were submitted before. No other process or thread is copied, and the fork's
+    /// [`warnings`](Self::warnings) say what was left behind.
+    pub async fn fork(&self) -> Result<Self> {
+        self.fork_many(1).await?.pop().ok_or_else(|| Error::provider("fork the sandbox", "none was made"))
+    }
+
+    /// Makes up to 1000 forks of the same moment: all of them, or none.
+    pub async fn fork_many(&self, count: usize) -> Result<Vec<Self>> {
+        let forks = runtime::enter(fork::fork(&self.core, &self.interpreters, count)).await?;
+        Ok(forks.into_iter().map(Self::around).collect())
+    }
+
+    /// Stores the guest's files until the snapshot is deleted. Its processes are held still meanwhile.
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        runtime::enter(Snapshot::take(&self.core)).await
     }
 
     /// Its unique id.

@@ -1,5 +1,5 @@
-//! The state directory: `live/` has a record of each running sandbox, and `workspaces/` the generated
-//! workspaces.
+//! The state directory: `live/` has a record of each running sandbox, `workspaces/` the generated
+//! workspaces, and `snapshots/` the snapshots.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};

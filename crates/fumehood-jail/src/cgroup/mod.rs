@@ -95,13 +95,14 @@ impl Cgroups {
         self.paths().next().filter(|_| self.unified).map(open).transpose()
     }
 
-    /// The version 1 `tasks` files. A thread that writes `0` to one moves without that wait.
+    /// The files to which a process writes `0` to move in. For version 1 that takes no such wait.
     pub(crate) fn doors(&self) -> Result<Vec<OwnedFd>> {
+        let (name, count) = if self.unified { ("cgroup.procs", 1) } else { ("tasks", usize::MAX) };
         let open = |path: &Path| {
-            let file = OpenOptions::new().write(true).open(path.join("tasks"));
+            let file = OpenOptions::new().write(true).open(path.join(name));
             file.map(OwnedFd::from).step(format_args!("open {path:?}"))
         };
-        self.paths().filter(|_| !self.unified).map(open).collect()
+        self.paths().take(count).map(open).collect()
     }
 
     /// Whether a cgroup limits memory. If none does, init polls.

@@ -3,19 +3,19 @@
 //! Its pipes and terminal are made here, inside the sandbox. So the guest owns them, which
 //! `/dev/stdout` needs, and never holds a descriptor of the caller's.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{Pid, Resource, Rlimit, getrlimit};
+use rustix::process::Pid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 
+use super::processes;
 use crate::failure::{Context, Result, Stage};
 use crate::protocol::{Spawn, Streams};
 use crate::seccomp::Filter;
@@ -23,44 +23,33 @@ use crate::sys::{self, Solo};
 
 const CHANNEL: i32 = 3;
 
-/// Init's own out-of-memory score. It is raised around each fork, so that the kernel picks the workload
-/// and never init. The child could not raise its own: until it executes, its `/proc` files are root's.
-pub(super) struct OomScore {
-    file: File,
-    usual: Vec<u8>,
-}
-
-impl OomScore {
-    pub(super) fn open() -> io::Result<Self> {
-        let file = OpenOptions::new().read(true).write(true).open("/proc/self/oom_score_adj")?;
-        let mut usual = [0; 8];
-        let length = file.read_at(&mut usual, 0)?;
-        Ok(Self { file, usual: usual[..length].to_vec() })
-    }
-
-    fn raised<T>(&self, fork: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        self.file.write_all_at(b"1000", 0)?;
-        let forked = fork();
-        // The command runs by now, so this cannot be allowed to fail the call.
-        self.file.write_all_at(&self.usual, 0).ok();
-        forked
-    }
+/// What confines a command beyond what it inherits from init.
+pub(super) struct Walls {
+    pub(super) filter: Filter,
+    /// The filter for a command that may fork into a nested sandbox.
+    pub(super) forkable: Option<Filter>,
+    /// Whether the CPU limit rests on affinity.
+    pub(super) pinned: bool,
+    /// The Landlock rules that a nested init's inherited ones lack. Init stays outside them, to be able to
+    /// examine a process that applied them on its way in.
+    pub(super) ruleset: Option<OwnedFd>,
+    /// The ways into a nested sandbox's cgroups.
+    pub(super) cgroups: Vec<OwnedFd>,
 }
 
 pub(super) struct Forker {
-    solo: Solo,
-    confinement: Option<(Filter, OomScore)>,
+    pub(super) solo: Solo,
+    pub(super) walls: Option<Walls>,
+}
+
+/// Takes a child that has stopped for us, and lets it go on as the out-of-memory killer's first choice, so
+/// that init never is. Until it executes a program its files in `/proc` are root's, so this is the first chance.
+pub(super) fn send_off(pid: Pid, signal: i32) {
+    std::fs::write(format!("/proc/{}/oom_score_adj", pid.as_raw_nonzero()), "1000").ok();
+    sys::release(pid, if signal == libc::SIGTRAP { 0 } else { signal }).ok();
 }
 
 impl Forker {
-    pub(super) fn unconfined(solo: Solo) -> Self {
-        Self { solo, confinement: None }
-    }
-
-    pub(super) fn confined(solo: Solo, filter: Filter, oom_score: OomScore) -> Self {
-        Self { solo, confinement: Some((filter, oom_score)) }
-    }
-
     /// Forks the command with `tag` on it, and returns its id and the owner's ends of its streams.
     ///
     /// This does not wait for the `exec`, which a guest could delay for ever with `SIGSTOP`. The child
@@ -69,12 +58,8 @@ impl Forker {
         let cwd =
             rustix::fs::open(&spawn.cwd, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
                 .at(Stage::WorkingDirectory, format_args!("enter {:?}", spawn.cwd))?;
-        let ends = Ends::new(spawn).step("make the command's streams")?;
-        let fork = || self.solo.fork(|| self.become_command(spawn, &ends.guest, &cwd, tag));
-        let pid = match &self.confinement {
-            Some((_, oom_score)) => oom_score.raised(fork),
-            None => fork(),
-        };
+        let ends = Ends::new(spawn.streams, spawn.channel).step("make the command's streams")?;
+        let pid = self.solo.fork(|| self.become_command(spawn, &ends.guest, &cwd, tag));
         Ok((pid.at(Stage::Fork, "start a process")?, ends.owner))
     }
 
@@ -93,10 +78,10 @@ impl Forker {
     }
 
     fn prepare(&self, spawn: &Spawn, ends: &[OwnedFd], cwd: &OwnedFd, tag: u64) -> io::Result<()> {
-        rustix::process::setrlimit(
-            Resource::Locks,
-            Rlimit { current: Some(tag), ..getrlimit(Resource::Locks) },
-        )?;
+        processes::set_tag(None, tag)?;
+        if let Some(ruleset) = self.walls.as_ref().and_then(|walls| walls.ruleset.as_ref()) {
+            sys::restrict(ruleset.as_fd())?;
+        }
         rustix::process::setsid()?;
         rustix::process::fchdir(cwd)?;
         for (number, end) in (0..).zip(ends) {
@@ -107,21 +92,24 @@ impl Forker {
             rustix::process::ioctl_tiocsctty(io::stdin())?;
         }
         sys::unblock_signals();
-        self.confinement.as_ref().map_or(Ok(()), |(filter, _)| sys::install_filter(filter))
+        let Some(walls) = &self.walls else { return Ok(()) };
+        // This fails under a debugger, or where the host forbids tracing. The killer then goes by size alone.
+        sys::stop_at_exec().ok();
+        sys::install_filter(walls.forkable.as_ref().filter(|_| spawn.forkable).unwrap_or(&walls.filter))
     }
 }
 
 /// Both sides of a command's streams: the guest's by descriptor number, the owner's as `Started` lists them.
 #[derive(Default)]
-struct Ends {
-    guest: Vec<OwnedFd>,
-    owner: Vec<OwnedFd>,
+pub(super) struct Ends {
+    pub(super) guest: Vec<OwnedFd>,
+    pub(super) owner: Vec<OwnedFd>,
 }
 
 impl Ends {
-    fn new(spawn: &Spawn) -> io::Result<Self> {
+    pub(super) fn new(streams: Streams, channel: bool) -> io::Result<Self> {
         let mut ends = Self::default();
-        match spawn.streams {
+        match streams {
             Streams::Pipes { stdin, stderr } => {
                 if stdin {
                     let (reader, writer) = io::pipe()?;
@@ -139,7 +127,7 @@ impl Ends {
                 ends.repeat()?;
             }
         }
-        if spawn.channel {
+        if channel {
             let (guest, owner) = UnixStream::pair()?;
             ends.add(guest, owner);
         }

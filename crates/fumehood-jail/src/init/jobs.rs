@@ -1,19 +1,24 @@
 //! The jobs that the owner still holds a socket for.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
-use super::exec::Forker;
-use super::processes;
-use crate::protocol::{Event, Order, Spawn, Started};
+use super::exec::{self, Ends, Forker};
+use super::processes::{self, Tags};
+use crate::failure::{Context, Result};
+use crate::protocol::{Event, Order, Spawn, Started, Streams};
 use crate::{sys, wire};
 
 /// How many names [`Event::Cleared`] carries at most.
 const NAMES: usize = 16;
+/// How long killed processes get to die, when nothing else is left to do.
+const DYING: Duration = Duration::from_secs(10);
 
 pub(super) struct Jobs {
     forker: Forker,
+    tags: Tags,
     serial: u32,
     live: Vec<Job>,
 }
@@ -23,28 +28,71 @@ struct Job {
     tag: u64,
     /// Our own child, until it is reaped. So its id cannot have been reused.
     leader: Option<Pid>,
+    /// While the leader has yet to come in from the parent sandbox.
+    door: Option<OwnedFd>,
+    has_channel: bool,
     ordered_to_end: bool,
     mark: Option<i32>,
 }
 
 impl Jobs {
-    pub(super) fn new(forker: Forker) -> Self {
-        Self { forker, serial: 0, live: Vec::new() }
+    pub(super) fn new(forker: Forker, tags: Tags) -> Self {
+        Self { forker, tags, serial: 0, live: Vec::new() }
     }
 
     pub(super) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.live.iter().map(|job| job.socket.as_fd())
+        self.live.iter().flat_map(|job| job.door.iter().chain([&job.socket])).map(AsFd::as_fd)
+    }
+
+    pub(super) fn interpreters(&self) -> Vec<u32> {
+        self.live.iter().filter(|job| job.has_channel).map(|job| job.tag as u32).collect()
+    }
+
+    fn next_tag(&mut self) -> u64 {
+        self.serial = self.serial.checked_add(1).unwrap_or(1);
+        self.tags.of(self.serial)
     }
 
     pub(super) fn start(&mut self, spawn: &Spawn, socket: OwnedFd) {
-        self.serial = self.serial.wrapping_add(1);
-        let tag = processes::tag(self.serial);
-        match self.forker.fork(spawn, tag) {
-            Ok((pid, ends)) => {
+        let tag = self.next_tag();
+        let forked = self.forker.fork(spawn, tag);
+        self.add(socket, tag, spawn.channel, forked.map(|(pid, ends)| (Some(pid), None, ends)));
+    }
+
+    pub(super) fn admit(&mut self, socket: OwnedFd) {
+        let open = || {
+            let mut ends = Ends::new(Streams::Pipes { stdin: false, stderr: true }, true)?;
+            let walls = self.forker.walls.as_ref().ok_or(std::io::ErrorKind::Unsupported)?;
+            let (ours, theirs) = walls.open_door(&ends.guest)?;
+            ends.owner.push(theirs);
+            std::io::Result::Ok((None, Some(ours), ends.owner))
+        };
+        let (opened, tag) = (open().step("open the sandbox to a fork"), self.next_tag());
+        self.add(socket, tag, true, opened);
+    }
+
+    /// `started` has the leader or the door, and the owner's descriptors.
+    fn add(
+        &mut self,
+        socket: OwnedFd,
+        tag: u64,
+        has_channel: bool,
+        started: Result<(Option<Pid>, Option<OwnedFd>, Vec<OwnedFd>)>,
+    ) {
+        match started {
+            Ok((leader, door, ends)) => {
                 let ends: Vec<_> = ends.iter().map(AsFd::as_fd).collect();
                 // If the owner has given up, the closed socket ends the job on the next turn.
                 wire::send(&socket, &Started::Ok(()), &ends).ok();
-                self.live.push(Job { socket, tag, leader: Some(pid), ordered_to_end: false, mark: None });
+                self.live.push(Job {
+                    socket,
+                    tag,
+                    leader,
+                    door,
+                    has_channel,
+                    ordered_to_end: false,
+                    mark: None,
+                });
             }
             Err(failure) => {
                 wire::send(&socket, &Started::Err(failure), &[]).ok();
@@ -58,7 +106,9 @@ impl Jobs {
         let mut reaped = 0;
         for child in std::iter::from_fn(sys::reap).take(256) {
             reaped += 1;
-            if let Some(job) = self.live.iter_mut().find(|job| job.leader == Some(child.pid)) {
+            if libc::WIFSTOPPED(child.status) {
+                exec::send_off(child.pid, libc::WSTOPSIG(child.status));
+            } else if let Some(job) = self.live.iter_mut().find(|job| job.leader == Some(child.pid)) {
                 job.exited(child.status, child.peak_memory);
             }
         }
@@ -67,10 +117,17 @@ impl Jobs {
         }
     }
 
-    /// Takes an order from each job whose socket is `ready`, in the order of [`Self::sockets`].
-    pub(super) fn take_orders(&mut self, ready: &[bool]) {
-        let mut ready = ready.iter();
+    /// Hears each door and socket that is `ready`, in the order of [`Self::sockets`]. Says whether a
+    /// process has come in.
+    pub(super) fn take_orders(&mut self, ready: &[bool]) -> bool {
+        let (mut ready, mut admitted) = (ready.iter(), false);
         self.live.retain_mut(|job| {
+            let door = job.door.take_if(|_| ready.next() == Some(&true));
+            if let Some((door, walls)) = door.zip(self.forker.walls.as_ref()) {
+                let newcomer = walls.receive(&door, self.tags, job.tag);
+                (job.leader, admitted) = (newcomer.clone().ok(), true);
+                job.report(&Event::Admitted(newcomer.map(drop)));
+            }
             if ready.next() != Some(&true) {
                 return true;
             }
@@ -79,6 +136,14 @@ impl Jobs {
             job.obey(order.unwrap_or(Order::Expire));
             open
         });
+        admitted
+    }
+
+    /// Ends every process of the sandbox's own, and lets go of every job.
+    pub(super) fn retire(&mut self) {
+        let ended = processes::end(|pid| self.tags.job_of(pid).is_some());
+        processes::wait_until(&ended, DYING, processes::Status::is_dead);
+        self.live.clear();
     }
 }
 
@@ -93,7 +158,10 @@ impl Job {
             }
             Order::Expire if self.leader.is_none() => {}
             Order::Kill | Order::Expire => drop(self.clear(None)),
-            Order::Mark => self.mark = processes::newest(),
+            Order::Mark => {
+                self.mark = processes::newest();
+                self.report(&Event::Marked);
+            }
             Order::Prune { spare } => self.prune(spare.and_then(pid)),
             Order::Clear { spare } => {
                 let names = self.clear(spare.and_then(pid));
@@ -123,7 +191,7 @@ impl Job {
         processes::end(|pid| {
             let doomed = Some(pid) != spare && processes::has_tag(pid, self.tag);
             if doomed && Some(pid) != self.leader && names.len() < NAMES {
-                let running = processes::status(pid).filter(|status| !status.zombie);
+                let running = processes::status(pid).filter(|status| !status.is_dead());
                 names.extend(running.map(|status| (pid.as_raw_nonzero(), status.name)));
             }
             doomed

@@ -3,10 +3,15 @@
 //! As process 1 it cannot be signalled from inside, and it never waits for anything that a guest
 //! controls. So a guest can neither hold up a kill nor make a file call hang.
 
+mod admit;
 mod confine;
+mod errand;
 mod exec;
 mod files;
+mod freeze;
 mod jobs;
+mod landlock;
+mod nest;
 mod processes;
 mod root;
 mod watch;
@@ -14,20 +19,27 @@ mod watch;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use serde::{Deserialize, Serialize};
 
+use self::confine::Heritage;
 use self::exec::Forker;
+use self::freeze::Freezer;
 use self::jobs::Jobs;
+pub(crate) use self::nest::{Commission, build};
+use self::processes::Tags;
 pub(crate) use self::root::{clone_tree, mount_flags};
 use self::watch::Watch;
 use crate::failure::{Context, Result};
 use crate::protocol::{Ready, Report, Request};
 use crate::seccomp::Filter;
 use crate::sys::{self, Solo};
+use crate::tree::archive;
 use crate::{Cgroups, Plan, wire};
 
 /// Who the guest is on the host.
@@ -60,22 +72,14 @@ pub(crate) fn main(solo: Solo, confined: bool, owner: BorrowedFd<'_>, launcher: 
     if briefing.plan.is_some() != confined {
         return 125;
     }
-    match Init::new(solo, briefing, isolated, launcher) {
-        Ok((mut init, report)) => {
-            if wire::send(
-                &control,
-                &Ready::Ok(report),
-                tcp_socket(false).ok().as_ref().map(AsFd::as_fd).as_slice(),
-            )
-            .is_ok()
-            {
-                init.serve(control.as_fd(), owner).ok();
-            }
+    match Init::build(solo, briefing, isolated, launcher) {
+        Ok((init, report)) => {
+            let code = init.run(report, control.as_fd(), owner);
             // The end of a process namespace's first process ends the rest.
             if !confined {
                 processes::end_descendants();
             }
-            0
+            code
         }
         Err(failure) => {
             wire::send(control, &Ready::Err(failure), &[]).ok();
@@ -91,14 +95,34 @@ fn tcp_socket(v6: bool) -> rustix::io::Result<OwnedFd> {
 }
 
 struct Init {
+    solo: Solo,
     children: OwnedFd,
+    tags: Tags,
     jobs: Jobs,
     watch: Watch,
+    freezer: Freezer,
+    /// If sandboxes may be nested in this one.
+    heritage: Option<Heritage>,
+    is_retired: bool,
 }
 
 impl Init {
+    fn new(forker: Forker, tags: Tags, watch: Watch, heritage: Option<Heritage>) -> Result<Self> {
+        let (solo, children) = (forker.solo, sys::child_signals().step("watch for exits")?);
+        Ok(Self {
+            solo,
+            children,
+            tags,
+            jobs: Jobs::new(forker, tags),
+            watch,
+            freezer: Freezer::default(),
+            heritage,
+            is_retired: false,
+        })
+    }
+
     /// A failure is kept until the launcher's last message, which says that it has answered the owner.
-    fn new(
+    fn build(
         solo: Solo,
         briefing: Briefing,
         isolated: Result<Option<Filter>>,
@@ -112,39 +136,51 @@ impl Init {
         }
         let housed = housed.and_then(|housed| housed.map(|housed| housed.furnish(trees)).transpose());
         let (cgroups, doors) = wire::receive::<Cgroups>(&launcher).step("hear from the launcher")?;
-        let (forker, watch, report) = match housed? {
-            Some(housed) => housed.lock(solo, &cgroups, doors)?,
-            None => {
-                rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
-                    .step("adopt orphans")?;
-                (Forker::unconfined(solo), Watch::default(), Report::default())
-            }
-        };
-        let children = sys::child_signals().step("watch for exits")?;
-        Ok((Self { children, jobs: Jobs::new(forker), watch }, report))
+        let tags = Tags::draw().step("tag the sandbox's processes")?;
+        if let Some(housed) = housed? {
+            return housed.lock(solo, tags, &cgroups, doors);
+        }
+        rustix::process::set_child_subreaper(Some(getpid())).step("adopt orphans")?;
+        Ok((Self::new(Forker { solo, walls: None }, tags, Watch::default(), None)?, Report::default()))
+    }
+
+    /// Tells the owner that the sandbox is ready, and serves it.
+    fn run(mut self, report: Report, control: BorrowedFd<'_>, owner: BorrowedFd<'_>) -> i32 {
+        let announced = pidfd_open(getpid(), PidfdFlags::empty()).map_err(io::Error::from).and_then(|own| {
+            let socket = tcp_socket(false).ok();
+            let fds: Vec<_> = [&own].into_iter().chain(&socket).map(AsFd::as_fd).collect();
+            wire::send(control, &Ready::Ok(report), &fds)
+        });
+        i32::from(announced.and_then(|()| self.serve(control, owner)).is_err())
     }
 
     /// Serves until the owner lets go or dies. A forked child of the owner can keep the socket open, so
     /// its pidfd is watched too.
     fn serve(&mut self, control: BorrowedFd<'_>, owner: BorrowedFd<'_>) -> io::Result<()> {
         loop {
-            let watched = [owner, control, self.children.as_fd()].into_iter().chain(self.jobs.sockets());
+            let holds = self.freezer.sockets().count();
+            let watched = [owner, control, self.children.as_fd()]
+                .into_iter()
+                .chain(self.freezer.sockets())
+                .chain(self.jobs.sockets());
             let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             let patience = self.watch.due_in().and_then(|wait| Timespec::try_from(wait).ok());
             retry_on_intr(|| poll(&mut fds, patience.as_ref()))?;
             let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
-            let [false, requested, exited, ordered @ ..] = &ready[..] else { return Ok(()) };
+            let [false, requested, exited, rest @ ..] = &ready[..] else { return Ok(()) };
+            let (thawed, ordered) = rest.split_at(holds);
             if *exited {
                 rustix::io::read(&self.children, &mut [0; 128])?;
                 self.jobs.reap();
             }
-            self.jobs.take_orders(ordered);
-            self.watch.look_if_due();
+            self.freezer.let_go(thawed, self.tags);
+            if self.jobs.take_orders(ordered) {
+                self.watch.wake();
+            }
+            self.watch.look_if_due(self.tags);
             if *requested {
                 match wire::receive(control) {
-                    Ok((request, fds)) => {
-                        fds.into_iter().take(1).for_each(|reply| self.answer(&request, reply))
-                    }
+                    Ok((request, fds)) => self.answer(request, fds, owner),
                     // The owner sees the socket of its request close.
                     Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
                     Err(error) => return Err(error),
@@ -154,24 +190,50 @@ impl Init {
     }
 
     /// An answer that cannot be sent is one that the owner no longer wants.
-    fn answer(&mut self, request: &Request, reply: OwnedFd) {
+    fn answer(&mut self, request: Request, fds: Vec<OwnedFd>, owner: BorrowedFd<'_>) {
+        let mut fds = fds.into_iter();
+        let Some(reply) = fds.next() else { return };
         match request {
+            _ if self.is_retired => {}
             Request::Spawn(spawn) => {
-                self.jobs.start(spawn, reply);
+                self.jobs.start(&spawn, reply);
                 self.watch.wake();
+            }
+            Request::Admit => self.jobs.admit(reply),
+            Request::Nest => _ = self.heritage.map(|heritage| nest::begin(heritage, owner, reply)),
+            Request::Freeze => self.freezer.freeze(self.tags, &self.jobs.interpreters(), reply),
+            Request::Pack(parts, omit) => {
+                let (Some(to), omit) = (fds.next(), Vec::from_iter(omit.into_iter().map(PathBuf::from)))
+                else {
+                    return;
+                };
+                errand::run(self.solo, "store the sandbox's files", reply, to, |to, wanted| {
+                    archive::pack(to, &parts, &omit, wanted)
+                });
+            }
+            Request::Unpack(parts) => {
+                let Some(from) = fds.next() else { return };
+                errand::run(self.solo, "restore the snapshot's files", reply, from, |from, wanted| {
+                    archive::unpack(from, &parts, wanted).map_err(archive::explain)
+                });
+            }
+            Request::Retire => {
+                self.is_retired = true;
+                self.jobs.retire();
+                wire::send(reply, &(), &[]).ok();
             }
             Request::File(path, call) => {
                 let mut opened = None;
-                let answer = files::serve(path, call, &mut opened).map_err(|errno| errno.raw_os_error());
+                let answer = files::serve(&path, &call, &mut opened).map_err(|errno| errno.raw_os_error());
                 wire::send(reply, &answer, opened.as_ref().map(AsFd::as_fd).as_slice()).ok();
             }
             Request::Socket { v6 } => {
-                let socket = tcp_socket(*v6);
+                let socket = tcp_socket(v6);
                 let answer = socket.as_ref().map(drop).map_err(|errno| errno.raw_os_error());
                 wire::send(reply, &answer, socket.as_ref().ok().map(AsFd::as_fd).as_slice()).ok();
             }
             Request::Gauges => {
-                wire::send(reply, &self.watch.gauges(), &[]).ok();
+                wire::send(reply, &self.watch.gauges(self.tags), &[]).ok();
             }
         }
     }

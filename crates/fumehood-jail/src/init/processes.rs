@@ -6,13 +6,18 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, wait};
+use rustix::process::{
+    Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions, getpid, getrlimit, pidfd_open, pidfd_send_signal,
+    prlimit, wait,
+};
+use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::sys;
 
 /// Every process that we can see but ourselves.
-pub(super) fn all() -> impl Iterator<Item = Pid> {
+fn all() -> impl Iterator<Item = Pid> {
     let own = getpid();
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries
@@ -29,9 +34,20 @@ pub(super) fn read(pid: Pid, file: &str) -> Option<String> {
 /// What `/proc/PID/stat` says.
 pub(super) struct Status {
     pub(super) name: String,
-    pub(super) zombie: bool,
+    state: u8,
     pub(super) parent: Option<Pid>,
     pub(super) threads: u64,
+}
+
+impl Status {
+    /// A process whose first thread has exited shows as a zombie too.
+    pub(super) fn is_dead(&self) -> bool {
+        self.state == b'Z' && self.threads <= 1
+    }
+
+    pub(super) fn is_still(&self) -> bool {
+        self.is_dead() || matches!(self.state, b'T' | b't')
+    }
 }
 
 pub(super) fn status(pid: Pid) -> Option<Status> {
@@ -41,15 +57,43 @@ pub(super) fn status(pid: Pid) -> Option<Status> {
     let fields: Vec<_> = tail.split(' ').collect();
     Some(Status {
         name: head.split_once('(')?.1.to_owned(),
-        zombie: *fields.first()? == "Z",
+        state: fields.first()?.bytes().next()?,
         parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
         threads: fields.get(17)?.parse().ok()?,
     })
 }
 
-/// The tag of a sandbox's `serial`th job. Unconfined sandboxes see each other, so it names init too.
-pub(super) fn tag(serial: u32) -> u64 {
-    (getpid().as_raw_nonzero().get() as u64) << 32 | u64::from(serial)
+/// The tags of one sandbox. Their upper half tells its processes from those of the others that it can see: its
+/// forks, or every one if it is unconfined. The lower half is the job's number, or 0 for init and its helpers.
+#[derive(Clone, Copy)]
+pub(super) struct Tags(u64);
+
+impl Tags {
+    /// Chooses them, and tags this process.
+    pub(super) fn draw() -> rustix::io::Result<Self> {
+        let mut random = [0; 4];
+        getrandom(&mut random, GetRandomFlags::empty())?;
+        let tags = Self(u64::from(u32::from_ne_bytes(random) >> 1));
+        set_tag(None, tags.of(0)).map(|()| tags)
+    }
+
+    pub(super) fn of(self, job: u32) -> u64 {
+        self.0 << 32 | u64::from(job)
+    }
+
+    /// `None` for a process of another sandbox.
+    pub(super) fn job_of(self, pid: Pid) -> Option<u32> {
+        sys::lock_limit(pid).ok().filter(|tag| tag >> 32 == self.0).map(|tag| tag as u32)
+    }
+
+    /// Every process of this sandbox but init.
+    pub(super) fn processes(self) -> Vec<Pid> {
+        all().filter(|&pid| self.job_of(pid).is_some()).collect()
+    }
+}
+
+pub(super) fn set_tag(pid: Option<Pid>, tag: u64) -> rustix::io::Result<()> {
+    prlimit(pid, Resource::Locks, Rlimit { current: Some(tag), ..getrlimit(Resource::Locks) }).map(drop)
 }
 
 pub(super) fn has_tag(pid: Pid, tag: u64) -> bool {
@@ -65,7 +109,22 @@ pub(super) fn newest() -> Option<i32> {
 ///
 /// Scans repeat until one finds nothing new. A process cannot hide by forking and exiting: init reaps
 /// nothing meanwhile, so each hop leaves a zombie that counts as new and uses up the process limit.
-pub(super) fn end(mut doomed: impl FnMut(Pid) -> bool) -> HashSet<Pid> {
+pub(super) fn end(doomed: impl FnMut(Pid) -> bool) -> HashSet<Pid> {
+    signal_all(Signal::KILL, doomed)
+}
+
+/// Waits until each of `pids` is gone or as `wanted`, but no longer than `patience`.
+pub(super) fn wait_until(pids: &HashSet<Pid>, patience: Duration, wanted: fn(&Status) -> bool) {
+    let deadline = Instant::now() + patience;
+    for &pid in pids {
+        while status(pid).is_some_and(|status| !wanted(&status)) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
+
+/// Like [`end`], with a signal that stops or kills.
+pub(super) fn signal_all(signal: Signal, mut doomed: impl FnMut(Pid) -> bool) -> HashSet<Pid> {
     let mut ended = HashSet::new();
     loop {
         let before = ended.len();
@@ -76,7 +135,7 @@ pub(super) fn end(mut doomed: impl FnMut(Pid) -> bool) -> HashSet<Pid> {
                 && let Ok(process) = pidfd_open(pid, PidfdFlags::empty())
                 && doomed(pid)
             {
-                pidfd_send_signal(process, Signal::KILL).ok();
+                pidfd_send_signal(process, signal).ok();
                 ended.insert(pid);
             }
         }
@@ -100,7 +159,7 @@ pub(super) fn end_descendants() {
         let mut verdicts = HashMap::new();
         let ended =
             end(|pid| *verdicts.entry(pid).or_insert_with(|| ancestors(pid).any(|above| above == own)));
-        std::thread::sleep(std::time::Duration::from_millis(1));
+        std::thread::sleep(Duration::from_millis(1));
         let reaped = std::iter::from_fn(sys::reap).count();
         // What `sudo` started cannot be killed, and waiting for it would hang the owner.
         if reaped == 0 && ended.iter().all(|&pid| rustix::process::test_kill_process(pid).is_err()) {

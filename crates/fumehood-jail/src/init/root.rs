@@ -15,7 +15,9 @@ use rustix::mount::{
 use super::HostUser;
 use crate::failure::{Context, Result, Stage};
 use crate::plan::{Access, Entry, Node, Plan};
+use crate::protocol::Unreadable;
 use crate::sys;
+use crate::tree::{self, Omit};
 
 const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY;
 const INERT: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
@@ -50,9 +52,13 @@ fn attach(tree: impl AsFd, folder: impl AsFd, name: &Path) -> rustix::io::Result
     mount::move_mount(tree, "", folder, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
 }
 
-fn new_filesystem(kind: &str, options: &[(&str, &str)], flags: u64) -> rustix::io::Result<OwnedFd> {
+/// Begins a new file system.
+pub(super) fn ask_for(kind: &str) -> rustix::io::Result<OwnedFd> {
     let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    mount::fsconfig_set_string(&context, "source", kind)?;
+    mount::fsconfig_set_string(&context, "source", kind).map(|()| context)
+}
+
+fn new_filesystem(context: OwnedFd, options: &[(&str, &str)], flags: u64) -> rustix::io::Result<OwnedFd> {
     options.iter().try_for_each(|(key, value)| mount::fsconfig_set_string(&context, *key, *value))?;
     mount::fsconfig_create(&context)?;
     mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::from_bits_retain(flags as u32))
@@ -96,13 +102,50 @@ pub(super) fn begin(plan: &Plan, user: HostUser) -> Result<Root> {
 
 /// Adds the other entries and makes the result our root. `trees` has the mounts that the launcher opened
 /// for us, by index.
-pub(super) fn finish(mut root: Root, plan: &Plan, mut trees: HashMap<usize, OwnedFd>) -> Result<()> {
+pub(super) fn finish(
+    mut root: Root,
+    plan: &Plan,
+    mut trees: HashMap<usize, OwnedFd>,
+    unreadable: &mut Unreadable,
+) -> Result<()> {
     for (index, entry) in plan.root.iter().enumerate() {
         let stage = if entry.node == Node::Proc { Stage::Proc } else { Stage::Other };
         root.add(entry, trees.remove(&index)).or_else(|error| Err(error).at(stage, setting_up(entry)))?;
+        if let Some(inheritance) = root.inheritance.as_ref().filter(|it| it.covers(entry)) {
+            let copied = inheritance.copy(&root.mount, &entry.path, plan, unreadable);
+            copied.step(format_args!("copy {:?}", entry.path))?;
+        }
     }
     rustix::process::umask(Mode::from_raw_mode(0o022));
     root.enter().step("enter the sandbox's root")
+}
+
+/// What the root of a nested sandbox takes from elsewhere.
+pub(super) struct Inheritance {
+    /// The file system that its init has asked for.
+    pub(super) proc: OwnedFd,
+    /// The parent's root, and the folders to copy from there.
+    pub(super) root: OwnedFd,
+    pub(super) folders: Vec<PathBuf>,
+}
+
+impl Inheritance {
+    fn covers(&self, entry: &Entry) -> bool {
+        entry.node.is_writable() && self.folders.contains(&entry.path)
+    }
+
+    /// It is called before anything is mounted in the folder, so the guards come to lie on the copy.
+    fn copy(&self, root: &OwnedFd, top: &Path, plan: &Plan, unreadable: &mut Unreadable) -> io::Result<()> {
+        let open = |root: &OwnedFd| {
+            let folder = locate(root, top.strip_prefix("/").unwrap_or(top))?;
+            fs::openat(folder, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+        };
+        let mounts =
+            plan.root.iter().filter(|entry| entry.node.is_writable() || entry.node.source().is_some());
+        let paths: Vec<_> =
+            mounts.map(|entry| entry.path.clone()).filter(|path| path.starts_with(top)).collect();
+        tree::copy(open(&self.root)?, open(root)?, Omit { top, paths: &paths, hollow: true }, unreadable)
+    }
 }
 
 /// One tmpfs holds the skeleton and every scratch folder, so that one size bounds them all. Its own
@@ -111,6 +154,8 @@ pub(super) struct Root {
     mount: OwnedFd,
     device: u64,
     user: HostUser,
+    anchor: Option<OwnedFd>,
+    inheritance: Option<Inheritance>,
     /// The folder last worked in, and whether it is of this file system.
     current: Option<(PathBuf, OwnedFd, bool)>,
 }
@@ -119,12 +164,26 @@ impl Root {
     fn new(size: u64, user: HostUser) -> io::Result<Self> {
         // An empty file takes no block, so their number needs a bound of its own.
         let (inodes, size) = ((size / 4096 + 256).to_string(), size.to_string());
-        let mount =
-            new_filesystem("tmpfs", &[("size", &size), ("nr_inodes", &inodes), ("mode", "755")], INERT)?;
+        let mount = new_filesystem(
+            ask_for("tmpfs")?,
+            &[("size", &size), ("nr_inodes", &inodes), ("mode", "755")],
+            INERT,
+        )?;
         // On top of the host's root, which absolute paths go on meaning until `enter`.
         attach(&mount, CWD, Path::new("/"))?;
         rustix::process::fchdir(&mount)?;
-        Ok(Self { device: fs::fstat(&mount)?.st_dev, mount, user, current: None })
+        Ok(Self {
+            device: fs::fstat(&mount)?.st_dev,
+            mount,
+            user,
+            anchor: None,
+            inheritance: None,
+            current: None,
+        })
+    }
+
+    pub(super) fn inherit(&mut self, inheritance: Inheritance) {
+        self.inheritance = Some(inheritance);
     }
 
     fn bind(&mut self, source: &Path, path: &Path) -> io::Result<()> {
@@ -137,7 +196,14 @@ impl Root {
         let path = entry.path.strip_prefix("/").map_err(io::Error::other)?;
         let restrict =
             |tree: OwnedFd, flags| sys::set_mount_attributes(tree.as_fd(), flags, None, true).map(|()| tree);
+        let is_copied = || self.inheritance.is_some() && locate(&self.mount, path).is_ok();
         let tree = match &entry.node {
+            Node::File(_) | Node::Script(_) | Node::Link(_) if is_copied() => return Ok(()),
+            Node::Anchor(source) => {
+                let open = || restrict(clone_tree(CWD, source)?, mount_flags(Access::Read));
+                self.anchor = Some(tree.map_or_else(open, Ok)?);
+                return Ok(());
+            }
             Node::File(text) => return self.place(path)?.create_file(0o644)?.write_all(text.as_bytes()),
             Node::Script(text) => return self.place(path)?.create_file(0o755)?.write_all(text),
             Node::Link(target) => {
@@ -157,12 +223,20 @@ impl Root {
             Node::Proc => {
                 // The kernel's own files there are guarded by their owner alone, who is root.
                 let guard = if self.user == HostUser::RootWithoutRights { READ_ONLY } else { 0 };
-                new_filesystem("proc", &[], INERT | libc::MOUNT_ATTR_NOEXEC | guard)?
+                let context = self
+                    .inheritance
+                    .as_ref()
+                    .map_or_else(|| Ok(ask_for("proc")?), |it| it.proc.try_clone())?;
+                new_filesystem(context, &[], INERT | libc::MOUNT_ATTR_NOEXEC | guard)?
             }
             Node::Terminals => {
                 // The machine's pool of terminals is shared, and 4096 by default.
                 let options = [("ptmxmode", "0666"), ("mode", "0620"), ("max", "128")];
-                new_filesystem("devpts", &options, libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC)?
+                new_filesystem(
+                    ask_for("devpts")?,
+                    &options,
+                    libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NOEXEC,
+                )?
             }
             // The kernel refuses to rename or remove a mount point.
             Node::Pin => clone_tree(&self.mount, path)?,
@@ -207,10 +281,26 @@ impl Root {
 
     fn enter(self) -> io::Result<()> {
         sys::set_mount_attributes(self.mount.as_fd(), READ_ONLY, None, false)?;
+        if let Some(anchor) = &self.anchor {
+            // Anywhere would do, since the old root is about to go.
+            attach(anchor, CWD, Path::new("/dev"))?;
+            for entry in std::fs::read_dir(".")? {
+                let entry = entry?;
+                if !entry.file_type()?.is_symlink() {
+                    let name = PathBuf::from(entry.file_name());
+                    attach(clone_tree(&self.mount, &name)?, anchor, &name)?;
+                }
+            }
+            mount::unmount(".", UnmountFlags::DETACH)?;
+            rustix::process::fchdir(anchor)?;
+        }
         // This stacks the old root on the new one, from where it is unmounted for good.
         rustix::process::pivot_root(".", ".")?;
         mount::unmount(".", UnmountFlags::DETACH)?;
-        Ok(rustix::process::chdir("/")?)
+        rustix::process::chdir("/")?;
+        // Going up from the root leads to whatever is still stacked on it.
+        let [top, above] = [fs::stat("/")?, fs::stat("/..")?].map(|it| (it.st_dev, it.st_ino));
+        (top == above).then_some(()).ok_or_else(|| io::Error::other("the host's root is still mounted"))
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::processes;
+use super::processes::{self, Tags};
 use crate::Cgroups;
 use crate::plan::Limits;
 use crate::protocol::Gauges;
@@ -15,6 +15,8 @@ use crate::protocol::Gauges;
 /// About as fast as a guest can touch new memory, in bytes a second. The next look comes before a
 /// guest growing at this rate would reach the limit, so an idle sandbox costs next to nothing.
 const GROWTH: f64 = 4e9;
+/// A path on the file system that holds every scratch folder.
+const SCRATCH: &str = "/.fumehood";
 const SOONEST: Duration = Duration::from_millis(10);
 const LATEST: Duration = Duration::from_millis(250);
 
@@ -49,9 +51,9 @@ impl Watch {
         self.due.map(|due| due.saturating_duration_since(Instant::now()))
     }
 
-    pub(super) fn look_if_due(&mut self) {
+    pub(super) fn look_if_due(&mut self, tags: Tags) {
         if self.due_in() == Some(Duration::ZERO) {
-            let pids: Vec<_> = processes::all().collect();
+            let pids = tags.processes();
             self.count_processes(&pids);
             let headroom = self.memory.map(|limit| self.enforce_memory(&pids, limit));
             let wait = headroom.map_or(LATEST, |bytes| Duration::from_secs_f64(bytes as f64 / GROWTH));
@@ -59,11 +61,11 @@ impl Watch {
         }
     }
 
-    pub(super) fn gauges(&mut self) -> Gauges {
+    pub(super) fn gauges(&mut self, tags: Tags) -> Gauges {
         if self.processes.is_some() {
-            self.count_processes(&processes::all().collect::<Vec<_>>());
+            self.count_processes(&tags.processes());
         }
-        let scratch = rustix::fs::statvfs("/").ok().filter(|_| self.confined);
+        let scratch = rustix::fs::statvfs(SCRATCH).ok().filter(|_| self.confined);
         Gauges { scratch_full: scratch.is_some_and(|it| it.f_bavail == 0 || it.f_favail == 0), ..self.gauges }
     }
 
@@ -128,7 +130,7 @@ fn proportional(pid: Pid) -> Option<u64> {
 }
 
 fn scratch_bytes() -> u64 {
-    rustix::fs::statvfs("/").map_or(0, |it| (it.f_blocks - it.f_bfree) * it.f_frsize)
+    rustix::fs::statvfs(SCRATCH).map_or(0, |it| (it.f_blocks - it.f_bfree) * it.f_frsize)
 }
 
 /// System V shared memory, which needs no process to hold it.

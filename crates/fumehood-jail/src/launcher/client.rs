@@ -73,9 +73,10 @@ impl Launcher {
     }
 
     /// Asks for a sandbox, and returns the control socket on which the answers come.
-    pub fn launch(&self, launch: &Launch) -> io::Result<OwnedFd> {
+    pub fn launch(&self, launch: &Launch, link: Option<&OwnedFd>) -> io::Result<OwnedFd> {
         let (control, theirs) = wire::pair()?;
-        wire::send(&self.socket, launch, &[theirs.as_fd()])?;
+        let fds: Vec<_> = link.into_iter().chain([&theirs]).map(AsFd::as_fd).collect();
+        wire::send(&self.socket, launch, &fds)?;
         Ok(control)
     }
 }

@@ -16,7 +16,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::failure::{Context, Result, Stage};
 use crate::init::{HostUser, clone_tree, mount_flags};
-use crate::plan::{Access, GUEST_ID};
+use crate::plan::{Access, GUEST_ID, Plan};
 use crate::sys;
 
 /// The first lies in a range that systemd leaves unassigned. The second, `nobody`, is for containers.
@@ -69,8 +69,16 @@ impl Identity {
         })
     }
 
+    /// The mounts that init cannot open itself, by their index in the plan.
+    pub(super) fn trees(&mut self, plan: &Plan) -> impl Iterator<Item = Result<(usize, OwnedFd)>> {
+        plan.root.iter().enumerate().filter_map(|(index, entry)| {
+            let (source, access) = entry.node.source()?;
+            Some(self.open_as_owner(source, access).transpose()?.map(|tree| (index, tree)))
+        })
+    }
+
     /// A detached mount of `source` on which the guest is its owner, if init cannot open it so itself.
-    pub(super) fn open_as_owner(&mut self, source: &Path, access: Access) -> Result<Option<OwnedFd>> {
+    fn open_as_owner(&mut self, source: &Path, access: Access) -> Result<Option<OwnedFd>> {
         let (Some(stranger), Access::Read | Access::Write) = (self.stranger, access) else { return Ok(None) };
         let tree = clone_tree(CWD, source).step(format_args!("open {source:?}"))?;
         let stat = fstat(&tree).step(format_args!("examine {source:?}"))?;

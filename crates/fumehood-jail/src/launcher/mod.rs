@@ -5,7 +5,7 @@ mod client;
 mod identity;
 mod newborn;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -22,7 +22,8 @@ use self::identity::Identity;
 use self::newborn::{Newborn, Released};
 use crate::cgroup::{Cgroups, Hierarchy};
 use crate::failure::{Context, Result};
-use crate::plan::{Node, Plan};
+use crate::init::{self, Commission};
+use crate::plan::Plan;
 use crate::protocol::{Launch, Launched};
 use crate::sys::{self, Solo};
 use crate::{ledger, wire};
@@ -47,7 +48,7 @@ pub(crate) fn main(owner: &OsStr) -> i32 {
         Err(failure) => {
             // The owner learns of it when it asks for a sandbox.
             while let Ok((Launch { .. }, fds)) = wire::receive(io::stdin()) {
-                fds.first().map(|control| wire::send(control, &Launched::Err(failure.clone()), &[]));
+                fds.last().map(|control| wire::send(control, &Launched::Err(failure.clone()), &[]));
             }
             125
         }
@@ -143,7 +144,7 @@ impl Server {
                 match wire::receive(socket) {
                     Ok((launch, mut fds)) => {
                         if let Some(control) = fds.pop() {
-                            self.launch(launch, control)
+                            self.launch(launch, control, fds.pop())
                         }
                     }
                     Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return,
@@ -155,15 +156,25 @@ impl Server {
         }
     }
 
-    fn launch(&mut self, Launch { record, plan }: Launch, control: OwnedFd) {
-        let confined = plan.is_some();
-        let init = self.start(plan, &record, &control).inspect_err(|failure| {
+    fn launch(&mut self, Launch { record, plan, inherit }: Launch, control: OwnedFd, link: Option<OwnedFd>) {
+        let (confined, is_nested) = (plan.is_some(), link.is_some());
+        if plan.as_ref().is_some_and(|plan| plan.limits.ask_systemd)
+            && !std::mem::replace(&mut self.asked_systemd, true)
+        {
+            self.hierarchy.improve_through_systemd();
+        }
+        let init = match (plan, inherit.zip(link)) {
+            (Some(plan), Some((inherit, link))) => self.nest(plan, inherit, link, &record, &control),
+            (plan, _) => self.start(plan, &record, &control),
+        };
+        let init = init.inspect_err(|failure| {
             wire::send(&control, &Launched::Err(failure.clone()), &[]).ok();
             shutdown(&control, Shutdown::Both).ok();
         });
         self.wards.push(Ward { record, init: init.ok(), confined });
         // A second sandbox soon after the first means that more are likely.
         if confined
+            && !is_nested
             && self.last_launch.replace(Instant::now()).is_some_and(|last| last.elapsed() < SPARE_LIFE)
         {
             self.make_spare();
@@ -188,22 +199,33 @@ impl Server {
             init.brief(None, control, [])?;
             return init.release(control, Cgroups::default());
         };
-        if plan.limits.ask_systemd && !std::mem::replace(&mut self.asked_systemd, true) {
-            self.hierarchy.improve_through_systemd();
-        }
         let make_cgroups = |hierarchy| Cgroups::create(hierarchy, record, &plan.limits);
         let early = self.hierarchy.unified.then(|| make_cgroups(&self.hierarchy)).transpose()?;
 
         let spare = self.spare.take().filter(Newborn::is_alive);
         let init = spare.map_or_else(|| self.clone_init(true, &early.clone().unwrap_or_default()), Ok)?;
-        let (user, identity) = (self.identity.user(), &mut self.identity);
-        let trees = plan.root.iter().enumerate().filter_map(|(index, entry)| {
-            let Node::Host { source, access } = &entry.node else { return None };
-            Some(identity.open_as_owner(source, *access).transpose()?.map(|tree| (index, tree)))
-        });
-        init.brief(Some((&plan, user)), control, trees)?;
+        init.brief(Some((&plan, self.identity.user())), control, self.identity.trees(&plan))?;
         // Init builds its root meanwhile.
         init.release(control, early.map_or_else(|| make_cgroups(&self.hierarchy), Ok)?)
+    }
+
+    fn nest(
+        &mut self,
+        plan: Plan,
+        inherit: Vec<OsString>,
+        link: OwnedFd,
+        record: &Path,
+        control: &OwnedFd,
+    ) -> Result<Released> {
+        let cgroups = Cgroups::create(&self.hierarchy, record, &plan.limits)?;
+        let (birthplace, doors) = (cgroups.birthplace()?, cgroups.doors()?);
+        let trees = self.identity.trees(&plan).collect::<Result<_>>()?;
+        let inherit = inherit.into_iter().map(PathBuf::from).collect();
+        let commission =
+            Commission { plan, user: self.identity.user(), inherit, trees, cgroups, doors, link };
+        let builder = || init::build(self.solo, commission, control);
+        let builder = self.solo.clone_into(0, birthplace.as_ref().map(AsFd::as_fd), builder);
+        Released::builder(builder.step("start the sandbox's builder")?)
     }
 
     /// Ends every sandbox and removes what it left.

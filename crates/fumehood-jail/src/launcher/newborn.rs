@@ -22,6 +22,16 @@ pub(super) struct Released {
     _mounts: Option<File>,
 }
 
+impl Released {
+    /// The builder of a nested sandbox, whose init is no child of ours.
+    pub(super) fn builder(pid: Pid) -> Result<Self> {
+        Ok(Self {
+            pidfd: pidfd_open(pid, PidfdFlags::empty()).step("watch the sandbox's builder")?,
+            _mounts: None,
+        })
+    }
+}
+
 /// Dropping it before its release ends the process.
 pub(super) struct Newborn {
     pid: Pid,
@@ -87,8 +97,8 @@ impl Newborn {
     /// Tells the owner of init, and then gives init its cgroups. It says nothing to the owner until it has
     /// those, so their answers cannot cross.
     pub(super) fn release(mut self, control: &OwnedFd, cgroups: Cgroups) -> Result<Released> {
-        let (doors, pidfd) =
-            (cgroups.doors()?, self.pidfd.try_clone().step("watch the sandbox's first process")?);
+        let doors = if cgroups.version() == Some(1) { cgroups.doors()? } else { Vec::new() };
+        let pidfd = self.pidfd.try_clone().step("watch the sandbox's first process")?;
         wire::send(control, &Launched::Ok(cgroups.clone()), &[pidfd.as_fd()]).step("answer the owner")?;
         let doors: Vec<_> = doors.iter().map(AsFd::as_fd).collect();
         wire::send(&self.socket, &cgroups, &doors).step("release the sandbox's first process")?;

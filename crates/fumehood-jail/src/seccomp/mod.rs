@@ -12,7 +12,7 @@ use libc::{
     BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter,
 };
 
-use self::table::{ALLOWED, ARCHITECTURE, Refusal, Test};
+use self::table::{ARCHITECTURE, Refusal, Test};
 
 /// A compiled filter.
 pub(crate) type Filter = Vec<sock_filter>;
@@ -22,6 +22,8 @@ pub(crate) type Filter = Vec<sock_filter>;
 pub(crate) struct Options {
     /// The CPU limit rests on the guest's affinity, so it may not be changed.
     pub(crate) pinned: bool,
+    /// It may enter the namespaces of a nested sandbox.
+    pub(crate) forkable: bool,
 }
 
 /// What the filter refuses, and why.
@@ -93,7 +95,7 @@ impl Verdict {
 fn ranges(options: Options) -> Vec<(u32, Verdict)> {
     let allow = Verdict::plain(libc::SECCOMP_RET_ALLOW);
     let mut verdicts: BTreeMap<_, _> =
-        ALLOWED.concat().into_iter().map(|call| (call, allow.clone())).collect();
+        table::allowed(options).into_iter().map(|call| (call, allow.clone())).collect();
     for Refusal { calls, when, errno, .. } in table::refusals(options) {
         for &call in calls {
             let verdict = verdicts.entry(call).or_insert_with(|| allow.clone());
@@ -200,7 +202,7 @@ mod tests {
     }
 
     /// Reads the table directly.
-    fn expected(refusals: &[Refusal], call: u32, arguments: [u64; 6]) -> u32 {
+    fn expected(allowed: &[i64], refusals: &[Refusal], call: u32, arguments: [u64; 6]) -> u32 {
         let holds = |test: &Test| match *test {
             Test::Is(at, value) => arguments[at as usize] as u32 == value,
             Test::IsNot(at, value) => arguments[at as usize] as u32 != value,
@@ -212,17 +214,17 @@ mod tests {
         let outright = rules.iter().find(|refusal| refusal.when.is_empty());
         match outright.or_else(|| rules.iter().find(|refusal| refusal.when.iter().all(holds))) {
             Some(refusal) => fail(refusal.errno),
-            None if !rules.is_empty() || ALLOWED.iter().any(|group| group.contains(&call)) => {
-                libc::SECCOMP_RET_ALLOW
-            }
+            None if !rules.is_empty() || allowed.contains(&call) => libc::SECCOMP_RET_ALLOW,
             None => fail(libc::ENOSYS),
         }
     }
 
     #[test]
     fn the_program_agrees_with_the_table_for_every_call() {
-        for pinned in [false, true] {
-            let (program, refusals) = (filter(Options { pinned }), table::refusals(Options { pinned }));
+        for (pinned, forkable) in [(false, false), (true, false), (false, true), (true, true)] {
+            let options = Options { pinned, forkable };
+            let (program, refusals) = (filter(options), table::refusals(options));
+            let allowed = table::allowed(options);
             let mut samples = vec![[0; 6], [1; 6], [u64::MAX; 6], [1 << 32; 6]];
             for refusal in &refusals {
                 let mut meets = [0; 6];
@@ -237,8 +239,10 @@ mod tests {
             }
             for call in (0..1024).chain([0x4000_0000, 0x4000_0001, u32::MAX]) {
                 for &arguments in &samples {
-                    let (got, wanted) =
-                        (run(&program, ARCHITECTURE, call, arguments), expected(&refusals, call, arguments));
+                    let (got, wanted) = (
+                        run(&program, ARCHITECTURE, call, arguments),
+                        expected(&allowed, &refusals, call, arguments),
+                    );
                     assert_eq!(got, wanted, "call {call} with {arguments:x?}");
                 }
             }

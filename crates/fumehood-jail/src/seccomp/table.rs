@@ -30,7 +30,7 @@ pub(super) struct Refusal {
 
 pub(super) use arch::ARCHITECTURE;
 
-pub(super) const ALLOWED: [&[c_long]; 9] =
+const ALLOWED: [&[c_long]; 9] =
     [DESCRIPTORS, FILES, MEMORY, PROCESSES, DEBUGGING, SIGNALS, IDENTITY, SOCKETS, arch::ALLOWED];
 
 /// Reading, writing and waiting on descriptors that the guest already has.
@@ -167,6 +167,8 @@ const TYPING: &str = "typing into a terminal (TIOCSTI, TIOCLINUX)";
 const PROTOCOLS: &str = "sockets other than Unix, TCP, UDP, ping and the netlink that lists interfaces";
 const TAMPERING: &str = "changing init's limits or scheduling, or the tag by which it finds a job";
 const PERSONALITY: &str = "personalities that weaken memory protection";
+const ADMINISTERING: &str =
+    "raw sockets and firewalls, which a process may use in a namespace that it has entered";
 const AFFINITY: &str = "leaving the cores that the CPU limit gave";
 
 const fn refuse(
@@ -183,7 +185,7 @@ const REFUSALS: &[Refusal] = &[
     refuse(NESTING, &[SYS_clone], &[HasAny(0, NAMESPACES)], EPERM),
     refuse(NESTING, &[SYS_unshare], &[HasAny(0, NAMESPACES | CLONE_NEWTIME as u32)], EPERM),
     refuse(NESTING, &[
-        SYS_setns, SYS_mount, SYS_umount2, SYS_pivot_root, SYS_chroot, SYS_open_tree, SYS_move_mount,
+        SYS_mount, SYS_umount2, SYS_pivot_root, SYS_chroot, SYS_open_tree, SYS_move_mount,
         SYS_fsopen, SYS_fsconfig, SYS_fsmount, SYS_fspick, SYS_mount_setattr,
     ], &[], EPERM),
     refuse(UNINSPECTABLE, &[
@@ -225,7 +227,27 @@ const REFUSALS: &[Refusal] = &[
     ], EPERM),
 ];
 
+/// What it takes to enter a nested sandbox.
+const ENTERING: &[c_long] = &[SYS_setns];
+
+/// Entering a user namespace gives every capability there, until they are dropped. The first two rules catch the
+/// types 3 and 10, and the third every option from 64 on at the IP level, where the old firewalls lie.
+#[rustfmt::skip]
+const ONCE_ENTERED: &[Refusal] = &[
+    refuse(ADMINISTERING, &[SYS_socket], &[IsNot(0, AF_NETLINK as u32), IsNot(0, AF_UNIX as u32), HasAny(1, 1), HasAny(1, 2)], EPERM),
+    refuse(ADMINISTERING, &[SYS_socket], &[HasAny(1, 8)], EPERM),
+    refuse(ADMINISTERING, &[SYS_setsockopt, SYS_getsockopt], &[Is(1, SOL_IP as u32), HasAny(2, !0x3f)], EPERM),
+    refuse(ADMINISTERING, &[SYS_setsockopt, SYS_getsockopt], &[Is(1, SOL_IPV6 as u32), Is(2, 64)], EPERM),
+    refuse(ADMINISTERING, &[SYS_setsockopt, SYS_getsockopt], &[Is(1, SOL_IPV6 as u32), Is(2, 65)], EPERM),
+];
+
+pub(super) fn allowed(options: Options) -> Vec<c_long> {
+    [&ALLOWED.concat()[..], if options.forkable { ENTERING } else { &[] }].concat()
+}
+
 pub(super) fn refusals(options: Options) -> Vec<Refusal> {
     let affinity = options.pinned.then_some(refuse(AFFINITY, &[SYS_sched_setaffinity], &[], EPERM));
-    REFUSALS.iter().copied().chain(affinity).collect()
+    let staying = [refuse(NESTING, ENTERING, &[], EPERM)];
+    let forking = if options.forkable { ONCE_ENTERED } else { &staying };
+    REFUSALS.iter().chain(forking).copied().chain(affinity).collect()
 }

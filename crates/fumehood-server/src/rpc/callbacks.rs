@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use super::calls::lock;
+use crate::lock;
 
 /// Each question takes a thread of the client's until it is answered, even if its guest has hung up.
 const MAX_UNANSWERED: usize = 16;
@@ -26,70 +26,88 @@ pub(super) struct ToolSpec {
     parameters: Vec<(String, bool)>,
 }
 
-pub(super) struct Callbacks {
+/// What a sandbox and its forks have asked. It ends when the last of them has.
+pub(super) struct Questions {
     count: AtomicU64,
     turns: Arc<Semaphore>,
-    asked: mpsc::UnboundedSender<Value>,
-    questions: tokio::sync::Mutex<mpsc::UnboundedReceiver<Value>>,
+    asked: tokio::sync::Mutex<mpsc::UnboundedReceiver<Value>>,
     unanswered: Mutex<HashMap<u64, (oneshot::Sender<Answer>, OwnedSemaphorePermit)>>,
 }
 
-/// Asks the client's function. Anything but a clear yes is a refusal.
-pub(super) struct Policy(Arc<Callbacks>);
+#[derive(Clone)]
+struct Asker(mpsc::UnboundedSender<Value>, Arc<Questions>);
+
+/// One sandbox's share in its family's questions.
+pub(super) struct Callbacks(Asker);
+
+/// Asks one of the client's functions. Anything but a clear yes is a refusal.
+pub(super) struct Policy(Asker, usize);
 
 impl NetworkPolicy for Policy {
     async fn check(&self, request: &DomainRequest) -> bool {
-        self.0.clone().ask(None, json!([request.host(), request.port()])).await == Ok(Value::Bool(true))
+        self.0.clone().ask(self.1.into(), json!([request.host(), request.port()])).await
+            == Ok(Value::Bool(true))
+    }
+}
+
+impl Asker {
+    /// `function` is a tool's name or a policy's number.
+    async fn ask(self, function: Value, arguments: Value) -> Answer {
+        let Self(asked, questions) = self;
+        let turn = questions.turns.clone().acquire_owned().await.map_err(|error| error.to_string())?;
+        let (number, (sender, answer)) =
+            (questions.count.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        lock(&questions.unanswered).insert(number, (sender, turn));
+        asked.send(json!({ "question": number, "function": function, "arguments": arguments })).ok();
+        answer.await.map_err(|error| error.to_string())?
     }
 }
 
 impl Callbacks {
-    pub(super) fn new() -> Arc<Self> {
-        let ((asked, questions), turns) =
-            (mpsc::unbounded_channel(), Arc::new(Semaphore::new(MAX_UNANSWERED)));
-        Arc::new(Self {
-            count: 0.into(),
-            turns,
-            asked,
-            questions: questions.into(),
-            unanswered: Mutex::default(),
-        })
+    pub(super) fn new() -> (Self, Arc<Questions>) {
+        let ((sender, asked), turns) = (mpsc::unbounded_channel(), Arc::new(Semaphore::new(MAX_UNANSWERED)));
+        let questions =
+            Arc::new(Questions { count: 0.into(), turns, asked: asked.into(), unanswered: Mutex::default() });
+        (Self(Asker(sender, questions.clone())), questions)
     }
 
-    /// `tool` is `None` for the network policy.
-    async fn ask(self: Arc<Self>, tool: Option<String>, arguments: Value) -> Answer {
-        let turn = self.turns.clone().acquire_owned().await.map_err(|error| error.to_string())?;
-        let (number, (sender, answer)) = (self.count.fetch_add(1, Ordering::Relaxed), oneshot::channel());
-        lock(&self.unanswered).insert(number, (sender, turn));
-        self.asked.send(json!({ "question": number, "tool": tool, "arguments": arguments })).ok();
-        answer.await.map_err(|error| error.to_string())?
+    pub(super) fn for_fork(&self) -> Self {
+        self.0.1.turns.add_permits(MAX_UNANSWERED);
+        Self(self.0.clone())
     }
 
-    pub(super) fn tool(self: &Arc<Self>, ToolSpec { name, description, parameters }: ToolSpec) -> HostTool {
-        let callbacks = self.clone();
-        let tool = HostTool::new(name.clone(), move |arguments| {
-            callbacks.clone().ask(Some(name.clone()), arguments)
-        });
+    pub(super) fn tool(&self, ToolSpec { name, description, parameters }: ToolSpec) -> HostTool {
+        let asker = self.0.clone();
+        let tool =
+            HostTool::new(name.clone(), move |arguments| asker.clone().ask(name.clone().into(), arguments));
         let add = |tool: HostTool, (name, is_text): (String, bool)| {
             if is_text { tool.text_parameter(name) } else { tool.parameter(name) }
         };
         parameters.into_iter().fold(tool.description(description), add)
     }
 
-    pub(super) fn policy(self: &Arc<Self>) -> Policy {
-        Policy(self.clone())
+    pub(super) fn policy(&self, index: usize) -> Policy {
+        Policy(self.0.clone(), index)
     }
+}
 
+impl Drop for Callbacks {
+    fn drop(&mut self) {
+        self.0.1.turns.forget_permits(MAX_UNANSWERED);
+    }
+}
+
+impl Questions {
     /// The next question, or null once there will be no more.
     pub(super) async fn next(&self) -> Value {
-        self.questions.lock().await.recv().await.unwrap_or_default()
+        self.asked.lock().await.recv().await.unwrap_or_default()
+    }
+
+    pub(super) fn have_ended(&self) -> bool {
+        self.asked.try_lock().is_ok_and(|asked| asked.is_closed())
     }
 
     pub(super) fn answer(&self, question: u64, answer: Answer) {
         lock(&self.unanswered).remove(&question).map(|(sender, _)| sender.send(answer));
-    }
-
-    pub(super) fn close(&self) {
-        self.asked.send(Value::Null).ok();
     }
 }

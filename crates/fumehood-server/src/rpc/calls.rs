@@ -1,25 +1,22 @@
-//! Maps each call onto [`Sandbox`]. A sandbox, and work in it, goes by the id of the call that started it,
-//! so a client can clean up after a call whose answer it never waited for.
+//! Maps each call on a sandbox onto [`Sandbox`](fumehood::Sandbox). Work goes by the id of the call that started it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use fumehood::{
-    AllowList, Command, ErrorKind, HostPattern, Sandbox, SandboxConfigBuilder, SandboxConfigData, Stdio,
-    TimeLimit, ToolFormat,
-};
+use fumehood::{AllowList, Command, ErrorKind, HostPattern, Stdio, TimeLimit, ToolFormat};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::callbacks::{Callbacks, Policy, ToolSpec};
+use super::callbacks::Callbacks;
 use super::frame::Frame;
-use super::reply::{self, Name, Result, failure};
+use super::reply::{self, Name, Result, closed, failure};
+use super::sandboxes::Served;
 use super::streams::Work;
+use crate::lock;
 
 #[derive(Deserialize)]
 #[serde(tag = "method", rename_all = "snake_case")]
-enum Method {
+pub(super) enum Method {
     Execute {
         language: String,
         interpreter: String,
@@ -57,15 +54,14 @@ enum Method {
     Expose {
         port: u16,
     },
-    /// Without hosts, the client's own function decides.
     SetAllowHosts {
-        hosts: Option<Vec<HostPattern>>,
+        hosts: Vec<HostPattern>,
     },
-    NextQuestion,
-    Answer {
-        question: u64,
-        error: Option<String>,
+    /// One of the client's own functions decides.
+    SetPolicy {
+        policy: usize,
     },
+    Snapshot,
     Interrupt,
     Reset,
     ReadFile {
@@ -107,7 +103,7 @@ enum Method {
 }
 
 #[derive(Deserialize)]
-struct Invocation {
+pub(super) struct Invocation {
     /// Either this, or a program and its arguments.
     script: Option<String>,
     program: Option<String>,
@@ -122,87 +118,17 @@ struct Invocation {
     followed: bool,
 }
 
-/// The client's own code.
-#[derive(Deserialize)]
-struct Hooks {
-    tools: Vec<ToolSpec>,
-    /// Whether it has a function for the network policy.
-    policy: bool,
-}
-
-struct Open {
-    sandbox: Sandbox<Option<Policy>>,
-    callbacks: Arc<Callbacks>,
+pub(super) struct Open {
+    pub(super) sandbox: Served,
+    pub(super) callbacks: Callbacks,
     work: Mutex<HashMap<u64, Arc<Work>>>,
 }
 
-#[derive(Default)]
-pub(super) struct Sandboxes(Mutex<HashMap<u64, Arc<Open>>>);
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn parse<T: DeserializeOwned>(value: Value) -> Result<T> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        let step = Some(error.path().to_string())
-            .filter(|path| path != ".")
-            .map_or("use these arguments".into(), |path| format!("set {path}"));
-        failure(ErrorKind::Config, &step, error.into_inner(), "correct the argument")
-    })
-}
-
-fn closed<T>() -> Result<T> {
-    Err(failure(ErrorKind::Closed, "use the sandbox", "it has been closed", "start a new sandbox"))
-}
-
-impl Sandboxes {
-    pub(super) async fn answer(&self, id: u64, Frame { mut head, body }: Frame) -> Result {
-        let key = head["sandbox"].as_u64().unwrap_or_default();
-        match head["method"].as_str() {
-            Some("create") => {
-                self.create(id, parse(head["settings"].take())?, parse(head["hooks"].take())?, body).await
-            }
-            Some("destroy") => {
-                let open = lock(&self.0).remove(&key);
-                if let Some(open) = open {
-                    open.callbacks.close();
-                    open.sandbox.destroy().await?;
-                }
-                Ok(Value::Null.into())
-            }
-            _ => {
-                let open = lock(&self.0).get(&key).cloned().map_or_else(closed, Ok)?;
-                open.answer(id, parse(head)?, body).await
-            }
-        }
-    }
-
-    async fn create(
-        &self,
-        id: u64,
-        settings: SandboxConfigData,
-        Hooks { tools, policy }: Hooks,
-        namespace: Vec<u8>,
-    ) -> Result {
-        let callbacks = Callbacks::new();
-        let builder = tools
-            .into_iter()
-            .fold(SandboxConfigBuilder::from(settings), |builder, tool| builder.tool(callbacks.tool(tool)));
-        let builder = if namespace.is_empty() { builder } else { builder.namespace(namespace) };
-        let builder = builder.network(policy.then(|| callbacks.policy()));
-        let sandbox = Sandbox::with_config(builder.build()?).await?;
-        let facts = json!({
-            "id": sandbox.id(), "proxy_url": sandbox.proxy_url(),
-            "enforced": sandbox.enforced(), "warnings": sandbox.warnings(),
-            "workspace": Name::of(sandbox.working_dir()), "guest_workspace": Name::of(sandbox.guest_working_dir()),
-        });
-        lock(&self.0).insert(id, Arc::new(Open { sandbox, callbacks, work: Mutex::default() }));
-        Ok(facts.into())
-    }
-}
-
 impl Open {
+    pub(super) fn new(sandbox: Served, callbacks: Callbacks) -> Self {
+        Self { sandbox, callbacks, work: Mutex::default() }
+    }
+
     fn work(&self, id: u64) -> Result<Arc<Work>> {
         lock(&self.work).get(&id).cloned().map_or_else(closed, Ok)
     }
@@ -211,7 +137,7 @@ impl Open {
         lock(&self.work).insert(id, Arc::new(work));
     }
 
-    async fn answer(&self, id: u64, call: Method, body: Vec<u8>) -> Result {
+    pub(super) async fn answer(&self, id: u64, call: Method, body: Vec<u8>) -> Result {
         let sandbox = &self.sandbox;
         match call {
             Method::Execute { language, interpreter, timeout, streamed } => {
@@ -274,19 +200,11 @@ impl Open {
                     .for_each(|handle| handle.kill());
             }
             Method::Expose { port } => return Ok(json!(sandbox.expose(port).await?.port()).into()),
-            Method::SetAllowHosts { hosts: Some(hosts) } => {
+            Method::SetAllowHosts { hosts } => {
                 sandbox.set_network_policy(AllowList::from_iter(hosts)).await?
             }
-            Method::SetAllowHosts { hosts: None } => {
-                sandbox.set_network_policy(self.callbacks.policy()).await?
-            }
-            Method::NextQuestion => return Ok(self.callbacks.next().await.into()),
-            Method::Answer { question, error } => {
-                let result = || {
-                    serde_json::from_slice(&body).map_err(|error| format!("the result is not JSON: {error}"))
-                };
-                self.callbacks.answer(question, error.map_or_else(result, Err));
-            }
+            Method::SetPolicy { policy } => sandbox.set_network_policy(self.callbacks.policy(policy)).await?,
+            Method::Snapshot => return Ok(reply::snapshot(&sandbox.snapshot().await?).into()),
             Method::Interrupt => sandbox.interrupt(),
             Method::Reset => sandbox.reset().await?,
             Method::ReadFile { path } => {
@@ -329,7 +247,7 @@ impl Open {
 }
 
 impl Invocation {
-    fn command(self, sandbox: &Sandbox<Option<Policy>>, input: Vec<u8>) -> Command<'_> {
+    fn command(self, sandbox: &Served, input: Vec<u8>) -> Command<'_> {
         let command = self.script.map_or_else(
             || sandbox.command(self.program.unwrap_or_default()),
             |script| sandbox.shell(script),

@@ -9,6 +9,7 @@ mod callbacks;
 mod calls;
 mod frame;
 mod reply;
+mod sandboxes;
 mod streams;
 
 use std::collections::HashMap;
@@ -23,8 +24,8 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
-use self::calls::Sandboxes;
 use self::frame::Frame;
+use self::sandboxes::Sandboxes;
 
 /// Serves the parent process on standard input, which must be a Unix socket, until the parent closes it
 /// or dies. Every sandbox then ends.

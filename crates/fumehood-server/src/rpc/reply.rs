@@ -3,13 +3,15 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use fumehood::{ErrorKind, FileInfo, Output, Transfer};
+use fumehood::{ErrorKind, FileInfo, Output, Snapshot, Transfer};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::frame::Frame;
+use super::sandboxes::Served;
 
 /// A name that need not be UTF-8: text where it is, and a list of bytes where it is not.
 #[derive(Serialize, Deserialize)]
@@ -51,6 +53,19 @@ pub(super) fn failure(kind: ErrorKind, step: &str, cause: impl ToString, hint: &
     Box::new(Failure { kind, step, cause, hint, path: None, errno: None })
 }
 
+pub(super) fn closed<T>() -> Result<T> {
+    Err(failure(ErrorKind::Closed, "use the sandbox", "it has been closed", "start a new sandbox"))
+}
+
+pub(super) fn parse<T: DeserializeOwned>(value: &Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let step = Some(error.path().to_string())
+            .filter(|path| path != ".")
+            .map_or("use these arguments".into(), |path| format!("set {path}"));
+        failure(ErrorKind::Config, &step, error.into_inner(), "correct the argument")
+    })
+}
+
 impl From<fumehood::Error> for Box<Failure> {
     fn from(error: fumehood::Error) -> Self {
         Box::new(Failure {
@@ -73,11 +88,29 @@ pub(super) fn output(mut output: Output) -> Frame {
     }
 }
 
+pub(super) fn facts(sandbox: &Served) -> Value {
+    json!({
+        "id": sandbox.id(), "provider": sandbox.config().provider(), "proxy_url": sandbox.proxy_url(),
+        "enforced": sandbox.enforced(), "warnings": sandbox.warnings(),
+        "workspace": Name::of(sandbox.working_dir()), "guest_workspace": Name::of(sandbox.guest_working_dir()),
+    })
+}
+
+pub(super) fn seconds(time: SystemTime) -> f64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+pub(super) fn snapshot(snapshot: &Snapshot) -> Value {
+    json!({
+        "id": snapshot.id(), "created": seconds(snapshot.created()), "size": snapshot.size(),
+        "sandbox": snapshot.sandbox(), "provider": snapshot.provider(), "warnings": snapshot.warnings(),
+    })
+}
+
 pub(super) fn file(info: &FileInfo) -> Value {
-    let modified = info.modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
     json!({
         "name": Name::of(&info.name), "kind": info.kind, "size": info.size, "mode": info.mode,
-        "modified": modified, "target": info.target.as_ref().map(Name::of),
+        "modified": seconds(info.modified), "target": info.target.as_ref().map(Name::of),
     })
 }
 

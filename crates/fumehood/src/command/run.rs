@@ -159,7 +159,7 @@ impl Run {
             match event {
                 Event::Output(chunk) => self.route(chunk, events).await,
                 Event::Exited(exit) => return Ok(exit),
-                Event::Channel(_) | Event::Cleared(_) => {}
+                Event::Channel(_) | Event::Cleared(_) | Event::Marked | Event::Admitted(_) => {}
             }
         }
     }

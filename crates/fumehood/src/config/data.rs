@@ -9,6 +9,16 @@ use serde::Deserialize;
 use crate::network::SecretSetting;
 use crate::{ByteSize, Error, HostPattern, Result, TimeLimit};
 
+/// The names at the top of a root.
+pub(crate) type TopLevel = BTreeMap<PathBuf, Top>;
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Top {
+    Folder,
+    File,
+    Link(PathBuf),
+}
+
 /// Which of the caller's environment variables the guest gets.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(untagged, expecting = "expected true, false or a list of names")]
@@ -42,7 +52,7 @@ impl<S: Into<String>, const N: usize> From<[S; N]> for ForwardEnv {
 ///
 /// [`SandboxConfigBuilder`](super::SandboxConfigBuilder) describes each. This deserializes from the keys
 /// of a config file.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxConfigData {
     pub(crate) provider: Option<String>,
@@ -68,6 +78,9 @@ pub struct SandboxConfigData {
     pub(crate) max_disk: Option<ByteSize>,
     pub(crate) max_output: Option<ByteSize>,
     pub(crate) python: Option<PathBuf>,
+    pub(crate) preload: Vec<String>,
+    pub(crate) forkable: bool,
+    pub(crate) snapshot: Option<String>,
     pub(crate) rollback: Option<bool>,
     pub(crate) allowed_modules: Option<Vec<String>>,
     pub(crate) allowed_builtins: Option<Vec<String>>,
@@ -78,6 +91,12 @@ pub struct SandboxConfigData {
     /// Whether some host is allowed at the start, so that the guest needs certificates and can install.
     #[serde(skip)]
     pub(crate) is_online: bool,
+    /// Whether the guest gets a private environment for packages, though it may be offline.
+    #[serde(skip)]
+    pub(crate) needs_layer: bool,
+    /// For a template: what lies at the top of its sandboxes' roots.
+    #[serde(skip)]
+    pub(crate) template_of: Option<TopLevel>,
 }
 
 impl SandboxConfigData {
@@ -191,6 +210,21 @@ impl SandboxConfigData {
         self.python.as_deref()
     }
 
+    /// The modules that each Python interpreter starts with.
+    pub fn preload(&self) -> &[String] {
+        &self.preload
+    }
+
+    /// Whether it can be forked.
+    pub fn forkable(&self) -> bool {
+        self.forkable
+    }
+
+    /// The id of the snapshot that its files came from.
+    pub fn snapshot(&self) -> Option<&str> {
+        self.snapshot.as_deref()
+    }
+
     /// Whether a Python interpreter keeps a standby to roll back to.
     pub fn rollback(&self) -> bool {
         self.rollback.unwrap_or(true)
@@ -261,6 +295,12 @@ impl SandboxConfigData {
         {
             let hint = "give a name from the package index, such as pandas or pandas>=2";
             return refuse(format!("install {package:?}"), "it is not a requirement", hint);
+        }
+        let is_word =
+            |word: &str| !word.is_empty() && word.chars().all(|it| it.is_alphanumeric() || it == '_');
+        if let Some(name) = self.preload.iter().find(|name| !name.split('.').all(is_word)) {
+            let hint = "give it as `import` takes it, such as sklearn or matplotlib.pyplot";
+            return refuse(format!("preload {name:?}"), "it is not the name of a module", hint);
         }
         for name in self.secrets() {
             check_variable(name.as_bytes(), b"")?;

@@ -7,8 +7,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use self::data::check_variable;
 pub use self::data::{ForwardEnv, SandboxConfigData};
+pub(crate) use self::data::{Top, TopLevel, check_variable};
 use crate::network::SecretSetting;
 use crate::transcript::Listener;
 use crate::{ByteSize, DenyAll, HostPattern, HostTool, NetworkPolicy, Provider, Result, TimeLimit};
@@ -247,6 +247,23 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
     /// The default is `python3`.
     pub fn python(self, python: impl Into<PathBuf>) -> Self {
         self.with(|data| data.python = Some(python.into()))
+    }
+
+    /// Has each Python interpreter start with this module imported, and the first start with the sandbox. On
+    /// `native` the imports are done once, in a template that later sandboxes of this process fork from.
+    pub fn preload(self, module: impl Into<String>) -> Self {
+        self.with(|data| data.preload.push(module.into()))
+    }
+
+    /// Allows [`Sandbox::fork`](crate::Sandbox::fork). A sandbox and its forks are one trust domain, and their
+    /// Python interpreters may call `setns`.
+    pub fn forkable(self, forkable: bool) -> Self {
+        self.with(|data| data.forkable = forkable)
+    }
+
+    /// Starts with the files of a [`Snapshot`](crate::Snapshot). A named workspace must be empty.
+    pub fn snapshot(self, id: impl Into<String>) -> Self {
+        self.with(|data| data.snapshot = Some(id.into()))
     }
 
     /// Whether a Python interpreter keeps a standby, which takes over with the variables from before a

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub(crate) use self::server::install;
+pub(crate) use self::server::Endpoint;
 use crate::{Error, Result};
 
 /// Takes the ways in which the arguments can be read, likeliest first.

@@ -14,6 +14,7 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use super::{HostTool, arguments};
@@ -26,63 +27,94 @@ const MAX_RESULT: usize = 16 << 20;
 const MAX_CALLS: usize = 8;
 const MAX_CONNECTIONS: usize = 32;
 
-struct Endpoint {
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    port: u16,
     tools: Vec<HostTool>,
     token: String,
     callbacks: Callbacks,
     turns: Arc<Semaphore>,
 }
 
-/// Puts the guest's stubs in place, and returns the server to keep running.
-pub(crate) async fn install(
-    tools: Vec<HostTool>,
-    callbacks: Callbacks,
-    backend: &dyn Backend,
-    facts: &mut Facts,
-) -> Result<impl Future<Output = ()> + use<>> {
-    let listener = backend.listen(0).await?;
-    let address = listener.local_addr().map_err(|error| Error::provider("serve the host tools", error))?;
-    let (token, folder) = (uuid::Uuid::new_v4().simple().to_string(), facts.temp.join("tools"));
-    let url = format!("http://{address}/{token}");
-
-    let describe = |tool: &HostTool| {
-        json!([tool.name, tool.description, tool.parameters.iter().map(|(name, _)| name).collect::<Vec<_>>()])
-    };
-    let listing =
-        json!({ "endpoint": url, "tools": tools.iter().map(describe).collect::<Value>() }).to_string();
-    files::put(backend.files(), &folder.join("host_tools.json"), listing.as_bytes(), None).await?;
-    files::put(backend.files(), &folder.join("host_tools.py"), include_bytes!("host_tools.py"), None).await?;
-    for tool in &tools {
-        files::put(backend.files(), &folder.join(&tool.name), include_bytes!("command.sh"), Some(0o755))
-            .await?;
-    }
-    for (name, otherwise) in [("PATH", Some("/usr/local/bin:/usr/bin:/bin")), ("PYTHONPATH", None)] {
-        let rest = facts.env.get(OsStr::new(name)).map(OsString::as_os_str).or(otherwise.map(OsStr::new));
-        let value = [folder.as_os_str()].into_iter().chain(rest).collect::<Vec<_>>().join(OsStr::new(":"));
-        facts.env.insert(name.into(), value);
-    }
-    facts.env.insert("FUMEHOOD_IPC_ENDPOINT".into(), url.into());
-
-    let endpoint = Arc::new(Endpoint { tools, token, callbacks, turns: Arc::new(Semaphore::new(MAX_CALLS)) });
-    Ok(serve_connections(listener, MAX_CONNECTIONS, move |stream| {
-        let endpoint = endpoint.clone();
-        let service = hyper::service::service_fn(move |request| {
-            let answer = endpoint.clone().answer(request);
-            async {
-                let (status, text) =
-                    answer.await.map_or_else(|failure| failure, |text| (StatusCode::OK, text));
-                Response::builder().status(status).body(Full::<Bytes>::from(text))
-            }
-        });
-        // A guest that hangs up, as at its timeout, cancels the call.
-        hyper::server::conn::http1::Builder::new()
-            .timer(TokioTimer::new())
-            .max_buf_size(64 << 10)
-            .serve_connection(TokioIo::new(stream), service)
-    }))
-}
-
 impl Endpoint {
+    /// Puts the guest's stubs in place.
+    pub(crate) async fn install(
+        tools: Vec<HostTool>,
+        callbacks: Callbacks,
+        backend: &dyn Backend,
+        facts: &mut Facts,
+    ) -> Result<(Self, TcpListener)> {
+        let listener = backend.listen(0).await?;
+        let address =
+            listener.local_addr().map_err(|error| Error::provider("serve the host tools", error))?;
+        let (token, folder) = (uuid::Uuid::new_v4().simple().to_string(), facts.temp.join("tools"));
+        let url = format!("http://{address}/{token}");
+
+        let describe = |tool: &HostTool| {
+            json!([
+                tool.name,
+                tool.description,
+                tool.parameters.iter().map(|(name, _)| name).collect::<Vec<_>>()
+            ])
+        };
+        let listing =
+            json!({ "endpoint": url, "tools": tools.iter().map(describe).collect::<Value>() }).to_string();
+        files::put(backend.files(), &folder.join("host_tools.json"), listing.as_bytes(), None).await?;
+        files::put(backend.files(), &folder.join("host_tools.py"), include_bytes!("host_tools.py"), None)
+            .await?;
+        for tool in &tools {
+            files::put(backend.files(), &folder.join(&tool.name), include_bytes!("command.sh"), Some(0o755))
+                .await?;
+        }
+        for (name, otherwise) in [("PATH", Some("/usr/local/bin:/usr/bin:/bin")), ("PYTHONPATH", None)] {
+            let rest = facts.env.get(OsStr::new(name)).map(OsString::as_os_str).or(otherwise.map(OsStr::new));
+            let value =
+                [folder.as_os_str()].into_iter().chain(rest).collect::<Vec<_>>().join(OsStr::new(":"));
+            facts.env.insert(name.into(), value);
+        }
+        facts.env.insert("FUMEHOOD_IPC_ENDPOINT".into(), url.into());
+
+        Ok((
+            Self {
+                port: address.port(),
+                tools,
+                token,
+                callbacks,
+                turns: Arc::new(Semaphore::new(MAX_CALLS)),
+            },
+            listener,
+        ))
+    }
+
+    /// For a fork, which has the stubs already.
+    pub(crate) async fn fork(&self, backend: &dyn Backend) -> Result<(Self, TcpListener)> {
+        Ok((
+            Self { turns: Arc::new(Semaphore::new(MAX_CALLS)), ..self.clone() },
+            backend.listen(self.port).await?,
+        ))
+    }
+
+    pub(crate) async fn serve(self, listener: TcpListener) {
+        let endpoint = Arc::new(self);
+        serve_connections(listener, MAX_CONNECTIONS, move |stream| {
+            let endpoint = endpoint.clone();
+            let service = hyper::service::service_fn(move |request| {
+                let answer = endpoint.clone().answer(request);
+                async {
+                    let (status, text) =
+                        answer.await.map_or_else(|failure| failure, |text| (StatusCode::OK, text));
+                    Response::builder().status(status).body(Full::<Bytes>::from(text))
+                }
+            });
+            // A guest that hangs up, as at its timeout, cancels the call.
+            hyper::server::conn::http1::Builder::new()
+                .timer(TokioTimer::new())
+                .max_buf_size(64 << 10)
+                .serve_connection(TokioIo::new(stream), service)
+        })
+        .await;
+    }
+
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<String, (StatusCode, String)> {
         let (token, name) = request.uri().path().trim_start_matches('/').split_once('/').unwrap_or_default();
         // Comparing digests takes the same time however much of a guess is right.

@@ -15,6 +15,9 @@ pub(super) enum Frame {
     /// It has started, or could not apply its settings.
     Ready {
         problem: Option<String>,
+        /// What a fork could not bring along.
+        #[serde(default)]
+        warnings: Vec<String>,
     },
     Display {
         data: RichResult,
@@ -112,14 +115,14 @@ mod tests {
         fn a_frame_is_found_after_any_junk_however_it_is_split(junk: Vec<u8>, step in 1..40usize) {
             let mut decoder = Decoder::default();
             [&junk, &b"\n"[..], READY].concat().chunks(step).for_each(|chunk| decoder.push(chunk));
-            prop_assert_eq!(decoder.decoded.pop_back(), Some(Frame::Ready { problem: None }));
+            prop_assert_eq!(decoder.decoded.pop_back(), Some(Frame::Ready { problem: None, warnings: vec![] }));
         }
 
         #[test]
         fn punctuation_inside_strings_is_not_counted(text in r#"[,"\\]{2000,3000}"#) {
             let mut decoder = Decoder::default();
             decoder.push(format!("{}\n", serde_json::json!({"type": "ready", "problem": text})).as_bytes());
-            prop_assert_eq!(decoder.pop(), Some(Frame::Ready { problem: Some(text) }));
+            prop_assert_eq!(decoder.pop(), Some(Frame::Ready { problem: Some(text), warnings: vec![] }));
         }
     }
 }

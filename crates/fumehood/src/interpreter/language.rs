@@ -25,16 +25,20 @@ pub enum Language {
 }
 
 /// The Python runner is a package, which `boot.py` reads from the channel.
-const PYTHON_MODULES: [(&str, &str); 9] = [
+const PYTHON_MODULES: [(&str, &str); 13] = [
+    ("belongings", include_str!("python/belongings.py")),
     ("cells", include_str!("python/cells.py")),
     ("channel", include_str!("python/channel.py")),
     ("charts", include_str!("python/charts.py")),
+    ("copying", include_str!("python/copying.py")),
+    ("crossing", include_str!("python/crossing.py")),
     ("descriptors", include_str!("python/descriptors.py")),
     ("display", include_str!("python/display.py")),
     ("loop", include_str!("python/loop.py")),
     ("restricted", include_str!("python/restricted.py")),
     ("runner", include_str!("python/runner.py")),
     ("standby", include_str!("python/standby.py")),
+    ("template", include_str!("python/template.py")),
 ];
 
 fn line(value: &serde_json::Value) -> Vec<u8> {
@@ -46,21 +50,11 @@ impl Language {
 
     /// The process to start, and what to send it first.
     pub(super) fn runner(self, core: &Core) -> Result<(Spec, Vec<u8>)> {
-        let (program, args, greeting) = match self {
-            Self::Python => {
-                let mut greeting: Vec<_> = PYTHON_MODULES
-                    .iter()
-                    .flat_map(|(name, source)| [name, "\0", source, "\0"])
-                    .collect::<String>()
-                    .into();
-                greeting.splice(..0, (greeting.len() as u32).to_le_bytes());
-                greeting.extend(line(&python_settings(core)));
-                (core.facts.python.clone()?, vec!["-u", "-c", include_str!("python/boot.py")], greeting)
-            }
+        let (args, greeting) = match self {
+            Self::Python => return python(core, &python_settings(core)),
             Self::JavaScript | Self::TypeScript => {
                 let settings = json!({ "typescript": self == Self::TypeScript, "max_text": max_text(core) });
                 (
-                    "node".into(),
                     vec![
                         "--no-force-async-hooks-checks",
                         "--input-type=module",
@@ -70,10 +64,18 @@ impl Language {
                     line(&settings),
                 )
             }
-            Self::Bash => ("bash".into(), vec!["--norc", "-c", include_str!("runner.sh")], Vec::new()),
+            Self::Bash => (vec!["--norc", "-c", include_str!("runner.sh")], Vec::new()),
         };
         let args = args.into_iter().map(Into::into).collect();
-        Ok((Spec { channel: true, ..core.spec(program, args) }, greeting))
+        Ok((Spec { channel: true, ..core.spec(self.program(), args) }, greeting))
+    }
+
+    pub(super) fn program(self) -> &'static str {
+        match self {
+            Self::Python => "python",
+            Self::JavaScript | Self::TypeScript => "node",
+            Self::Bash => "bash",
+        }
     }
 
     /// The message that runs a cell.
@@ -97,6 +99,32 @@ pub(super) fn max_text(core: &Core) -> usize {
     core.config.output_limit().clamp(4 << 10, 1 << 20)
 }
 
+fn python(core: &Core, settings: &serde_json::Value) -> Result<(Spec, Vec<u8>)> {
+    let sources: String =
+        PYTHON_MODULES.iter().flat_map(|(name, source)| [name, "\0", source, "\0"]).collect();
+    let greeting = [&(sources.len() as u32).to_le_bytes(), sources.as_bytes(), &line(settings)].concat();
+    let spec = core.spec(
+        core.facts.python.clone()?,
+        ["-u", "-c", include_str!("python/boot.py")].map(Into::into).into(),
+    );
+    Ok((Spec { channel: true, forkable: core.config.forkable(), ..spec }, greeting))
+}
+
+/// Like [`Language::runner`], for the interpreter of a template.
+pub(super) fn template(core: &Core) -> Result<(Spec, Vec<u8>)> {
+    python(core, &json!({ "template": core.config.preload() }))
+}
+
+/// What to send first to a fork of a template.
+pub(super) fn warm_greeting(core: &Core) -> Vec<u8> {
+    let mut settings = python_settings(core);
+    let environment =
+        core.facts.env.iter().map(|(name, value)| (name.to_string_lossy(), value.to_string_lossy()));
+    settings["environment"] = environment.collect();
+    settings["workspace"] = core.facts.workspace.as_os_str().as_encoded_bytes().into();
+    line(&settings)
+}
+
 fn python_settings(core: &Core) -> serde_json::Value {
     let config = &core.config;
     let restriction = core.is_restricted().then(|| {
@@ -111,7 +139,9 @@ fn python_settings(core: &Core) -> serde_json::Value {
         // A cell that rewrites all that it has needs the same again, while a standby holds the old pages.
         "standby_limit": core.facts.memory.map(|memory| memory.bytes() / 2),
         "restriction": restriction,
-        "tools": !core.tools.is_empty(),
+        "tools": !core.hooks.tools.is_empty(),
+        "preload": config.preload(),
+        "forkable": config.forkable(),
         "namespace": config.namespace.as_ref().map(|pickle| BASE64_STANDARD.encode(pickle)),
     })
 }

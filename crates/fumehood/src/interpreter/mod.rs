@@ -7,16 +7,21 @@ mod frames;
 mod gathered;
 mod language;
 mod session;
+mod start;
+mod template;
 mod worker;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::language::Language;
-use self::session::{Handle, Request};
+use self::session::{Handle, Loan, Request};
+pub(crate) use self::template::Template;
+pub use self::template::end_templates;
+pub(crate) use self::worker::Worker;
 use crate::core::Core;
 use crate::runtime::{self, lock};
 use crate::{Chunk, Error, Output, Result, TimeLimit};
@@ -28,13 +33,51 @@ type Listener<'a> = Box<dyn FnMut(Chunk) + Send + 'a>;
 
 /// The interpreters of one sandbox, by language and name. Each starts with its first cell.
 pub(crate) struct Interpreters {
-    core: Arc<Core>,
+    pub(crate) core: Arc<Core>,
     sessions: Mutex<HashMap<(Language, String), Handle>>,
 }
 
 impl Interpreters {
     pub(crate) fn new(core: Arc<Core>) -> Self {
         Self { core, sessions: Mutex::default() }
+    }
+
+    /// With these Python interpreters running, by name.
+    pub(crate) fn with_python(core: Arc<Core>, workers: Vec<(String, Worker)>) -> Self {
+        let session = |(name, worker)| {
+            ((Language::Python, name), Handle::new(core.clone(), Language::Python, Some(worker)))
+        };
+        Self { sessions: Mutex::new(workers.into_iter().map(session).collect()), core }
+    }
+
+    /// Starts the default Python interpreter ahead of its first cell.
+    pub(crate) async fn start_python(&self) -> Result<()> {
+        let handle = Handle::new(self.core.clone(), Language::Python, None);
+        let started = handle.start();
+        lock(&self.sessions).insert((Language::Python, String::new()), handle);
+        started.await.unwrap_or_else(|_| Err(Error::closed("start the interpreter")))
+    }
+
+    /// Waits until each Python interpreter is between cells, and keeps it there. Also gives a warning for
+    /// those in other languages.
+    pub(crate) async fn borrow_python(&self) -> (Vec<(String, Loan)>, Vec<String>) {
+        let (mut asked, mut others) = (Vec::new(), BTreeSet::new());
+        // Under one lock, so that two borrowers queue in the same order everywhere.
+        for ((language, name), handle) in lock(&self.sessions).iter() {
+            match language {
+                Language::Python => asked.push((name.clone(), handle.borrow())),
+                other => {
+                    _ = others.insert(format!(
+                        "The {other} interpreter cannot be copied, so here it starts afresh."
+                    ))
+                }
+            }
+        }
+        let mut loans = Vec::new();
+        for (name, loan) in asked {
+            loans.extend(loan.await.map(|loan| (name, loan)));
+        }
+        (loans, others.into_iter().collect())
     }
 
     pub(crate) fn interrupt(&self) {
@@ -55,7 +98,7 @@ impl Interpreters {
         let mut sessions = lock(&self.sessions);
         sessions
             .entry((language, name))
-            .or_insert_with(|| Handle::new(self.core.clone(), language))
+            .or_insert_with(|| Handle::new(self.core.clone(), language, None))
             .submit(request);
     }
 }

@@ -12,6 +12,7 @@ use super::frames::Done;
 use super::gathered::Gathered;
 use super::language::max_text;
 use super::worker::{Happening, Worker};
+use crate::backend::Control;
 use crate::core::Core;
 use crate::runtime::{self, Scoped};
 use crate::transcript::Entry;
@@ -27,22 +28,41 @@ pub(super) struct Request {
     pub(super) reply: oneshot::Sender<Result<Output>>,
 }
 
+enum Task {
+    Run(Request),
+    /// Start the interpreter now.
+    Start(oneshot::Sender<Result<()>>),
+    Lend(oneshot::Sender<Loan>),
+}
+
+/// An interpreter that runs no cell while this is held.
+pub(crate) struct Loan {
+    donor: Arc<dyn Control>,
+    _hold: oneshot::Sender<()>,
+}
+
+impl Loan {
+    pub(crate) fn donor(&self) -> Arc<dyn Control> {
+        self.donor.clone()
+    }
+}
+
 /// Dropping it ends the interpreter.
 pub(super) struct Handle {
-    requests: mpsc::UnboundedSender<Request>,
+    requests: mpsc::UnboundedSender<Task>,
     interrupts: Arc<Notify>,
     stop: watch::Sender<bool>,
     task: Scoped,
 }
 
 impl Handle {
-    pub(super) fn new(core: Arc<Core>, language: Language) -> Self {
+    pub(super) fn new(core: Arc<Core>, language: Language, worker: Option<Worker>) -> Self {
         let ((requests, queue), (stop, stopped)) = (mpsc::unbounded_channel(), watch::channel(false));
         let (interrupts, gathered) = (Arc::new(Notify::new()), Gathered::new(core.config.output_limit()));
         let session = Session {
             core,
             language,
-            worker: None,
+            worker,
             gathered,
             lost: false,
             idle_reads: 0,
@@ -54,7 +74,20 @@ impl Handle {
 
     /// If the task is gone, the caller sees its reply dropped.
     pub(super) fn submit(&self, request: Request) {
-        self.requests.send(request).ok();
+        self.requests.send(Task::Run(request)).ok();
+    }
+
+    pub(super) fn start(&self) -> oneshot::Receiver<Result<()>> {
+        let (sender, started) = oneshot::channel();
+        self.requests.send(Task::Start(sender)).ok();
+        started
+    }
+
+    /// The loan comes after the cells that were submitted before, unless no interpreter is running then.
+    pub(super) fn borrow(&self) -> oneshot::Receiver<Loan> {
+        let (sender, loan) = oneshot::channel();
+        self.requests.send(Task::Lend(sender)).ok();
+        loan
     }
 
     pub(super) fn interrupt(&self) {
@@ -99,7 +132,7 @@ struct Session {
 }
 
 impl Session {
-    async fn serve(mut self, mut queue: mpsc::UnboundedReceiver<Request>) {
+    async fn serve(mut self, mut queue: mpsc::UnboundedReceiver<Task>) {
         loop {
             let happening = async {
                 // Nobody waits for a flood between cells, so it may not cost us a core.
@@ -113,19 +146,42 @@ impl Session {
             };
             tokio::select! {
                 happening = happening => self.between_cells(happening).await,
-                request = queue.recv() => {
-                    let Some(mut request) = request else { break };
-                    self.idle_reads = 0;
-                    if !request.reply.is_closed() {
-                        let result = self.run(&mut request).await;
-                        if let Err(Ok(unheard)) = request.reply.send(result) {
-                            self.pass_on(&unheard);
-                        }
-                    }
-                }
+                task = queue.recv() => match task {
+                    Some(task) => self.carry_out(task).await,
+                    None => break,
+                },
             }
         }
         self.replace(false).await.ok();
+    }
+
+    async fn carry_out(&mut self, task: Task) {
+        self.idle_reads = 0;
+        match task {
+            Task::Run(request) if request.reply.is_closed() => {}
+            Task::Run(mut request) => {
+                let result = self.run(&mut request).await;
+                if let Err(Ok(unheard)) = request.reply.send(result) {
+                    self.pass_on(&unheard);
+                }
+            }
+            Task::Start(reply) => {
+                _ = reply.send(self.take_worker().await.map(|worker| self.worker = Some(worker)))
+            }
+            Task::Lend(borrower) => {
+                let Some(worker) = &self.worker else { return };
+                let (_hold, returned) = oneshot::channel();
+                borrower.send(Loan { donor: worker.donor(), _hold }).ok();
+                returned.await.ok();
+            }
+        }
+    }
+
+    async fn take_worker(&mut self) -> Result<Worker> {
+        match self.worker.take() {
+            Some(worker) => Ok(worker),
+            None => Worker::start(&self.core, self.language, &mut self.gathered).await,
+        }
     }
 
     /// What a background thread prints or displays goes into the next result.
@@ -171,23 +227,21 @@ impl Session {
         let (end, stop) = if *self.stopped.borrow() {
             (End::Unresponsive, Some(Stop::Reset))
         } else {
-            let mut worker = match self.worker.take() {
-                Some(worker) => worker,
-                None => Worker::start(&core, self.language, &mut self.gathered).await?,
-            };
+            let mut worker = self.take_worker().await?;
             let watched = self.watch(&mut worker, request, interrupted, &mut entry).await?;
             self.worker = Some(worker);
             watched
         };
 
         let failed = !matches!(&end, End::Done(done) if done.error.is_none());
-        let limit = match stop {
-            Some(stop) => (stop == Stop::Timeout).then_some(Limit::Timeout),
-            None if failed => core.backend().blame(before).await,
-            None => None,
+        let (limit, was_killed) = match stop {
+            None if failed => (core.backend().blame(before).await, false),
+            _ => (
+                (stop == Some(Stop::Timeout)).then_some(Limit::Timeout),
+                core.backend().pressure().await.memory_kills > before.memory_kills,
+            ),
         };
-        if limit != Some(Limit::Memory) && core.backend().pressure().await.memory_kills > before.memory_kills
-        {
+        if was_killed {
             self.gathered.warn("A process was killed at the sandbox's memory limit while this cell ran.");
         }
         let state = match end {

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
@@ -13,16 +14,14 @@ use tokio::time::timeout;
 use super::Language;
 use super::frames::{Decoder, Done, Frame};
 use super::gathered::Gathered;
-use crate::backend::{Event, Exit, Order, Process};
-use crate::core::Core;
-use crate::{Chunk, Error, Result};
+use crate::backend::{Control, Event, Exit, Order, Process};
+use crate::{Chunk, Result};
 
-/// How long a runner may take to start, and then to die or to take over.
-const START: Duration = Duration::from_secs(120);
+/// How long a runner may take to die or to take over.
 const HAND_OVER: Duration = Duration::from_secs(15);
 
-pub(super) struct Worker {
-    language: Language,
+pub(crate) struct Worker {
+    pub(super) language: Language,
     process: Process,
     decoder: Decoder,
     /// Written as the runner reads it, so that one which has stopped reading holds nothing up.
@@ -31,6 +30,9 @@ pub(super) struct Worker {
     finished: String,
     running: Option<String>,
     interrupted: bool,
+    /// Marks that have been ordered and not yet taken. A cell waits for them, or else a process that it starts
+    /// might pass for an older one. They are ordered as the cell before ends, so it seldom has to.
+    marks_due: u32,
     /// A standby with the state after `finished`. One from any earlier cell is forgotten at once.
     standby: Option<i32>,
     exit: Option<Exit>,
@@ -45,27 +47,15 @@ pub(super) enum Happening {
     Traffic,
 }
 
-enum Raw {
+pub(super) enum Raw {
     Frame(Frame),
     Event(Event),
 }
 
 impl Worker {
-    pub(super) async fn start(core: &Core, language: Language, gathered: &mut Gathered) -> Result<Self> {
-        let step = format!("start the {language} interpreter");
-        let (spec, greeting) = language.runner(core)?;
-        let program = spec.program.to_string_lossy().into_owned();
-        let before = core.backend().pressure().await;
-        let no_room = || {
-            Error::config(
-                &step,
-                "the sandbox has all the processes that it may",
-                "end some, or raise max_processes",
-            )
-        };
-        let process = core.backend().spawn(spec).await?.ok_or_else(no_room)?;
-        let (decoder, outbox, finished) = (Decoder::default(), greeting[..].into(), String::new());
-        let mut worker = Self {
+    pub(super) fn new(language: Language, process: Process) -> Self {
+        let (decoder, outbox, finished) = Default::default();
+        Self {
             language,
             process,
             decoder,
@@ -73,53 +63,34 @@ impl Worker {
             finished,
             running: None,
             interrupted: false,
+            marks_due: 0,
             standby: None,
             exit: None,
-        };
-
-        let mut said = Gathered::new(2000);
-        let ready = async {
-            loop {
-                match worker.next_raw().await? {
-                    Raw::Frame(Frame::Ready { problem }) => return Ok(Ok(problem)),
-                    Raw::Event(Event::Exited(exit)) => return Ok(Err(exit.status)),
-                    Raw::Event(Event::Output(chunk)) => {
-                        [&mut said, gathered].into_iter().for_each(|it| it.captures.push(&chunk))
-                    }
-                    _ => {}
-                }
-            }
-        };
-        match timeout(START, ready)
-            .await
-            .map_err(|_| Error::provider(&step, "it did not answer"))
-            .flatten()?
-        {
-            Ok(None) => Ok(worker),
-            Ok(Some(problem)) => {
-                Err(Error::config(step, crate::text::shorten(&problem, 2000), "change that setting"))
-            }
-            Err(status) if status.exit_code() == 127 => Err(Error::unsupported(
-                step,
-                format_args!("{program} is not on the guest's PATH"),
-                "install it on the host",
-            )),
-            Err(status) => match core.backend().blame(before).await {
-                Some(limit) => {
-                    Err(Error::config(step, core.limit_error(limit, None).message, "raise that limit"))
-                }
-                None => Err(Error::provider(
-                    step,
-                    format_args!("it ended with {status}: {}", said.finish().stderr_text().trim()),
-                )),
-            },
         }
+    }
+
+    pub(super) fn send(&mut self, message: &[u8]) {
+        self.outbox.extend_from_slice(message);
+    }
+
+    /// Notes which processes are not the next cell's.
+    pub(super) fn mark(&mut self) {
+        self.marks_due += 1;
+        self.process.control.order(Order::Mark);
+    }
+
+    /// The way to have it fork.
+    pub(super) fn donor(&self) -> Arc<dyn Control> {
+        self.process.control.clone()
+    }
+
+    pub(super) fn has_exited(&self) -> bool {
+        self.exit.is_some()
     }
 
     pub(super) fn begin(&mut self, code: &str) {
         // Random, so that no cell answers for another by accident.
         let id = format!("{:016x}", fastrand::u64(..));
-        self.process.control.order(Order::Mark);
         self.outbox.extend_from_slice(&self.language.cell(&id, code));
         (self.running, self.interrupted) = (Some(id), false);
     }
@@ -146,9 +117,11 @@ impl Worker {
     }
 
     /// Nothing is lost if this is cancelled.
-    async fn next_raw(&mut self) -> Result<Raw> {
+    pub(super) async fn next_raw(&mut self) -> Result<Raw> {
         poll_fn(|context| {
-            while let Some(channel) = self.process.channel.as_mut().filter(|_| !self.outbox.is_empty()) {
+            while let Some(channel) =
+                self.process.channel.as_mut().filter(|_| !self.outbox.is_empty() && self.marks_due == 0)
+            {
                 match Pin::new(channel).poll_write(context, &self.outbox) {
                     Poll::Ready(Ok(written @ 1..)) => self.outbox.advance(written),
                     // Its exit, or else the deadline, follows.
@@ -163,6 +136,7 @@ impl Worker {
             match &event {
                 Event::Channel(bytes) => self.decoder.push(bytes),
                 Event::Exited(exit) => self.exit = Some(*exit),
+                Event::Marked => self.marks_due = self.marks_due.saturating_sub(1),
                 _ => {}
             }
             Poll::Ready(Ok(Raw::Event(event)))
@@ -189,6 +163,7 @@ impl Worker {
             }
             Raw::Frame(Frame::Done(done)) if self.running.as_ref() == Some(&done.id) => {
                 (self.finished, self.running, self.standby) = (done.id.clone(), None, None);
+                self.mark();
                 Some(Happening::Done(done))
             }
             // A forgery, or a frame of the standby's predecessor.
@@ -231,6 +206,7 @@ impl Worker {
                 Raw::Event(Event::Output(chunk)) => gathered.captures.push(&chunk),
                 Raw::Frame(Frame::Resumed { warnings }) => {
                     warnings.iter().for_each(|warning| gathered.warn(warning));
+                    self.mark();
                     return Ok(true);
                 }
                 _ => {}

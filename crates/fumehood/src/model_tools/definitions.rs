@@ -140,7 +140,7 @@ fn about_execution(core: &Core) -> Vec<String> {
     sentences.extend(
         config.secrets().map(|name| format!("The variable {name} holds a credential for request headers.")),
     );
-    sentences.extend(core.tools.iter().map(|tool| {
+    sentences.extend(core.hooks.tools.iter().map(|tool| {
         format!("Python has the function {}, which is also a command. {}", tool.signature(), tool.description)
     }));
     sentences.extend(facts.memory.map(|memory| format!("Memory is limited to {memory}.")));

@@ -56,8 +56,7 @@ impl Egress {
             config.secrets.iter().map(|(name, setting)| setting.resolve(name)).collect::<Result<Vec<_>>>()?;
         let needs_trust = config.is_online || !secrets.is_empty() || !config.ca_certs.is_empty();
         let roots = needs_trust.then(|| trust::roots(&config.ca_certs)).transpose()?.unwrap_or_default();
-        let audit =
-            config.audit_log.as_deref().map(|path| transcript::open_log("audit_log", path)).transpose()?;
+        let audit = audit_log(config)?;
 
         // A value may have come along under another name, with `forward_env`.
         facts.env.retain(|_, value| !secrets.iter().any(|secret| secret::is_in(secret, value)));
@@ -79,6 +78,11 @@ impl Egress {
         let ours = variables.into_iter().filter(|(name, _)| !config.env.contains_key(*name));
         facts.env.extend(ours.map(|(name, value)| (name.into(), value)));
         Ok(Self { proxy, forwarded: Mutex::default() })
+    }
+
+    /// For a fork, whose memory holds our placeholders and trusts our authority.
+    pub(crate) fn fork(&self, id: &str, config: &SandboxConfigData) -> Result<Self> {
+        Ok(Self { proxy: self.proxy.fork(id.to_owned(), audit_log(config)?), forwarded: Mutex::default() })
     }
 
     pub(crate) async fn serve(&self, core: &Core) -> Result<()> {
@@ -117,6 +121,10 @@ impl Egress {
             ),
         }
     }
+}
+
+fn audit_log(config: &SandboxConfigData) -> Result<Option<Box<dyn std::io::Write + Send>>> {
+    config.audit_log.as_deref().map(|path| transcript::open_log("audit_log", path)).transpose()
 }
 
 pub(crate) fn proxy_url() -> String {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::{Error, HostPattern, Result};
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct SecretSetting {
     /// Without one, it is the caller's own variable of the same name.
     pub(crate) value: Option<String>,

@@ -5,7 +5,9 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use super::supervised::{Lease, Supervised};
+use fumehood_jail::protocol::Part;
+
+use super::supervised::{Lease, Setup, Supervised};
 use super::{Capability, Provider, Started, describe_env, explicit, forwarded};
 use crate::backend::{Environment, Facts};
 use crate::{Enforced, Result, SandboxConfigData, discover};
@@ -13,13 +15,19 @@ use crate::{Enforced, Result, SandboxConfigData, discover};
 pub(super) const LOCAL: Provider = Provider {
     name: "local",
     isolation: "none",
-    capabilities: &[Capability::Terminal, Capability::KeepsState, Capability::FullPython],
+    capabilities: &[
+        Capability::Terminal,
+        Capability::KeepsState,
+        Capability::FullPython,
+        Capability::Snapshot,
+    ],
+    template: |_| Ok(None),
     dry_run,
     start: |config, id| Box::pin(start(config, id)),
 };
 
 pub(super) const PROCESS: Provider =
-    Provider { name: "process", capabilities: &[Capability::Terminal], ..LOCAL };
+    Provider { name: "process", capabilities: &[Capability::Terminal, Capability::Snapshot], ..LOCAL };
 
 /// Enough to find commands and to speak UTF-8.
 const FORWARDED: [&str; 6] = ["PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TERM"];
@@ -47,7 +55,8 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let lease = Lease::new(&id)?;
     let workspace = lease.workspace(&config)?;
     let temp = lease.temp()?;
-    let (backend, _) = Supervised::start(lease, None).await?;
+    let parts = vec![Part { name: "workspace".into(), path: workspace.clone() }];
+    let (backend, _) = Supervised::start(Setup { lease, plan: None, parts, parent: None }).await?;
     let mut enforced = Enforced::baseline(config.timeout().duration().is_some());
     let cause = format!("the {} provider runs code with the caller's own rights", config.provider());
     enforced.fall_short(

@@ -13,7 +13,7 @@ use futures_lite::future::Boxed;
 
 #[cfg(target_os = "linux")]
 pub use self::supervised::fork_launcher;
-use crate::backend::{Backend, Environment, Facts};
+use crate::backend::{Backend, Copies, Environment, Facts, Nesting, Recipe};
 use crate::{Error, ForwardEnv, Result, SandboxConfigData};
 
 static REGISTRY: &[Provider] = &[
@@ -44,6 +44,10 @@ pub enum Capability {
     KeepsState,
     /// Its Python cells may use every module and builtin, unless the caller restricts them.
     FullPython,
+    /// It takes and restores snapshots.
+    Snapshot,
+    /// It forks a live sandbox.
+    Fork,
 }
 
 /// A sandbox that has started.
@@ -54,6 +58,8 @@ pub struct Provider {
     name: &'static str,
     isolation: &'static str,
     capabilities: &'static [Capability],
+    /// What a template for these settings is made from, if they can have one.
+    pub(crate) template: fn(&SandboxConfigData) -> Result<Option<Recipe>>,
     dry_run: fn(&SandboxConfigData) -> Result<String>,
     start: fn(SandboxConfigData, String) -> Boxed<Result<Started>>,
 }
@@ -104,6 +110,8 @@ impl Provider {
             ("cpus", config.cpus.is_some(), Capability::Limits),
             ("max_processes", config.max_processes.is_some(), Capability::Limits),
             ("max_disk", config.max_disk.is_some(), Capability::Limits),
+            ("forkable", config.forkable, Capability::Fork),
+            ("snapshot", config.snapshot.is_some(), Capability::Snapshot),
         ];
         if let Some((setting, ..)) = needs.into_iter().find(|&(_, set, needed)| set && !self.can(needed)) {
             let hint = format!("use the native provider, or leave {setting} out");
@@ -129,8 +137,12 @@ impl Provider {
             .secrets
             .iter()
             .flat_map(|(name, secret)| secret.hosts.iter().map(move |host| format!("{name} for {host}")));
-        let lists =
-            [("allow_hosts", hosts), ("secrets", secrets.collect()), ("packages", config.packages.clone())];
+        let lists = [
+            ("allow_hosts", hosts),
+            ("secrets", secrets.collect()),
+            ("packages", config.packages.clone()),
+            ("preload", config.preload.clone()),
+        ];
         let listed = lists.into_iter().filter(|(_, items): &(_, Vec<_>)| !items.is_empty());
         let lists: String = listed
             .map(|(setting, items)| format!("{setting}: {}\n", crate::escape_controls(&items.join(", "))))
@@ -138,8 +150,16 @@ impl Provider {
         Ok(format!("provider: {name}\ntimeout: {timeout}\nmax_output: {output}\n{lists}{rest}"))
     }
 
-    pub(crate) async fn start(&self, config: &SandboxConfigData, id: &str) -> Result<Started> {
-        let (backend, mut facts) = (self.start)(config.clone(), id.to_owned()).await?;
+    pub(crate) async fn start(
+        &self,
+        config: &SandboxConfigData,
+        id: &str,
+        template: Option<&dyn Copies>,
+    ) -> Result<Started> {
+        let (backend, mut facts) = match template {
+            Some(template) => template.nest(id, Nesting::Warm(config)).await?,
+            None => (self.start)(config.clone(), id.to_owned()).await?,
+        };
         facts.enforced.set("isolation", self.isolation);
         Ok((backend, facts))
     }

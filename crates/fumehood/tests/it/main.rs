@@ -4,8 +4,10 @@
 mod cells;
 mod config;
 mod conformance;
+mod copies;
 mod executors;
 mod local;
 mod model_tools;
 mod native;
+mod origin;
 mod support;

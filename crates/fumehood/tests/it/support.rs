@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use fumehood::{Output, Sandbox, SandboxConfig, SandboxConfigBuilder};
 
+pub(crate) use crate::origin::start;
+use crate::origin::through_interpreter;
+
 pub(crate) fn config() -> SandboxConfigBuilder {
     SandboxConfig::builder()
-}
-
-pub(crate) async fn start(builder: SandboxConfigBuilder) -> Sandbox {
-    Sandbox::with_config(builder.build().unwrap()).await.unwrap()
 }
 
 pub(crate) async fn refusal(builder: SandboxConfigBuilder) -> fumehood::Error {
@@ -27,7 +26,10 @@ pub(crate) async fn unconfined() -> Sandbox {
 }
 
 pub(crate) async fn sh(sandbox: &Sandbox, script: &str) -> Output {
-    sandbox.shell(script).output().await.unwrap()
+    match through_interpreter(sandbox, "bash", script).await {
+        Some(output) => output,
+        None => sandbox.shell(script).output().await.unwrap(),
+    }
 }
 
 /// What a script that must succeed prints.
@@ -36,7 +38,10 @@ pub(crate) async fn ok(sandbox: &Sandbox, script: &str) -> String {
 }
 
 pub(crate) async fn py(sandbox: &Sandbox, script: &str) -> String {
-    stdout(&sandbox.run_python(script).await.unwrap())
+    stdout(&match through_interpreter(sandbox, "python", script).await {
+        Some(output) => output,
+        None => sandbox.run_python(script).await.unwrap(),
+    })
 }
 
 #[track_caller]
@@ -57,8 +62,11 @@ pub(crate) struct Folder(tempfile::TempDir);
 
 impl Folder {
     pub(crate) fn new() -> Self {
-        let parent = std::env::temp_dir().canonicalize().unwrap();
-        let folder = tempfile::tempdir_in(parent).unwrap();
+        Self::beneath(&std::env::temp_dir())
+    }
+
+    pub(crate) fn beneath(parent: &Path) -> Self {
+        let folder = tempfile::tempdir_in(parent.canonicalize().unwrap()).unwrap();
         std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o777)).unwrap();
         Self(folder)
     }

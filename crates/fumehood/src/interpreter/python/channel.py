@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import _thread
 import contextlib
 from json import JSONDecoder, JSONEncoder
@@ -17,8 +18,23 @@ encode = JSONEncoder(ensure_ascii=False).encode
 decode = JSONDecoder().decode
 
 
+def receive_with_descriptors(fd: int) -> tuple[bytes, list[int]]:
+    socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fd)
+    try:
+        # A default timeout of the guest's would have made it non-blocking.
+        if socket.timeout is not None:
+            socket.settimeout(None)
+        data, extras, _, _ = socket.recvmsg(1 << 16, 256, _socket.MSG_CMSG_CLOEXEC)
+    finally:
+        socket.detach()
+    return data, [fd for _, _, numbers in extras for fd in memoryview(numbers).cast("i")]
+
+
 class Channel:
     def __init__(self) -> None:
+        self.may_fork = False
+        self.descriptors: list[int] = []
+        """Those that came with requests to fork."""
         self.fd = move_aside(3)
         self.pid = getpid()
         self.interruptible = False
@@ -48,7 +64,9 @@ class Channel:
         searched = 0
         while (end := self._inbox.find(b"\n", searched)) < 0:
             searched = len(self._inbox)
-            if not (data := read(self.fd, 1 << 16)):
+            data, fds = receive_with_descriptors(self.fd) if self.may_fork else (read(self.fd, 1 << 16), [])
+            self.descriptors += fds
+            if not data:
                 return None
             self._inbox += data
         message: dict[str, Any] = decode(self._inbox[:end].decode())
@@ -73,10 +91,12 @@ class Channel:
             raise KeyboardInterrupt
         return True
 
-    def take_over(self) -> None:
+    def take_over(self, *, discard: bool = True) -> None:
         """Makes the channel this process's, without the half-sent messages that the last one left."""
         self.pid, self._lock = getpid(), _thread.RLock()
         self._inbox.clear()
+        if not discard:
+            return
         set_blocking(self.fd, False)
         with contextlib.suppress(BlockingIOError):
             while read(self.fd, 1 << 16):

@@ -84,7 +84,7 @@ def park(ours: list[int]) -> list[Parked]:
     A copy that held them would keep pipes from ending and ports and locks from being freed. Closing
     them would let the numbers be reused, under objects that still write to them.
     """
-    shared = {_identity(os.fstat(fd)) for fd in ours}
+    shared = {identity(os.fstat(fd)) for fd in ours}
     numbers = [int(name) for name in os.listdir("/proc/self/fd")]
     parked = []
     for fd in numbers:
@@ -92,7 +92,7 @@ def park(ours: list[int]) -> list[Parked]:
             status = os.fstat(fd)
         except OSError:
             continue  # The listing's own.
-        if _identity(status) in shared:
+        if identity(status) in shared:
             continue
         flags = fcntl(fd, F_GETFL)
         if flags & os.O_PATH:
@@ -104,7 +104,7 @@ def park(ours: list[int]) -> list[Parked]:
         elif stat.S_ISREG(status.st_mode) and (flags & os.O_ACCMODE == os.O_RDONLY or flags & os.O_APPEND):
             with contextlib.suppress(OSError):
                 offset = os.lseek(fd, 0, os.SEEK_CUR)
-        parked.append(Parked(fd, path, flags, _identity(status), offset, os.get_inheritable(fd)))
+        parked.append(Parked(fd, path, flags, identity(status), offset, os.get_inheritable(fd)))
     if parked:
         dead = os.open("/dev/null", os.O_PATH)
         for entry in parked:
@@ -113,16 +113,16 @@ def park(ours: list[int]) -> list[Parked]:
     return parked
 
 
-def reopen(parked: list[Parked]) -> list[Parked]:
-    """Opens again what was only read or appended to, and returns the rest."""
-    return [entry for entry in parked if not _reopen(entry)]
+def reopen(parked: list[Parked]) -> dict[int, str]:
+    """Opens again what was only read or appended to, and returns the paths of the rest."""
+    return {entry.fd: entry.path for entry in parked if not _reopen(entry)}
 
 
 def _reopen(entry: Parked) -> bool:
     if entry.offset is None:
         return False
     try:
-        if _identity(os.stat(entry.path)) != entry.identity:
+        if identity(os.stat(entry.path)) != entry.identity:
             return False
         fd = os.open(entry.path, entry.flags)
     except OSError:
@@ -134,5 +134,5 @@ def _reopen(entry: Parked) -> bool:
     return True
 
 
-def _identity(status: os.stat_result) -> tuple[int, int]:
+def identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from os import _exit
 from resource import RUSAGE_SELF, getrusage
@@ -13,6 +14,7 @@ from typing import Any, Callable
 
 from . import cells
 from .channel import Channel
+from .copying import Copying
 from .descriptors import Streams
 from .display import Bundle, Display
 from .standby import Standby
@@ -75,10 +77,18 @@ class Runner:
         if settings["namespace"] is not None:
             self.namespace.update(_unpickle(settings["namespace"]))
         sys.path.insert(0, "")
+        for name in settings["preload"]:
+            try:
+                import_module(name)
+            except (Exception, SystemExit) as error:
+                raise ValueError(f"preload cannot import {name}: {error!r}") from None
 
     def serve(self) -> None:
         self._keep_standby("")
         while (cell := self.channel.receive()) is not None:
+            if "fork" in cell:
+                self._fork()
+                continue
             self.builtins.apply_changes()
             value, error = self._run(cell["code"])
             self.builtins.undo_changes()
@@ -86,6 +96,21 @@ class Runner:
                 _exit(0 if error is None else 1)
             self._reply(cell["id"], value, error)
             self._keep_standby(cell["id"])
+
+    def _fork(self) -> None:
+        with cells.standard_imports():
+            from .crossing import cross
+        with Copying() as copying:
+            if (closed := cross(self.channel, self.streams.saved)) is None:
+                return
+            if self.channel.receive() is None:
+                _exit(1)
+        warnings = copying.recover(closed, has_workers=copying.has_children)
+        if copying.has_children:
+            warnings.append("The interpreter's child processes stayed with the parent.")
+        self.standby.pid = None
+        self.channel.send("ready", warnings=warnings)
+        self._keep_standby("")
 
     def _run(self, source: str) -> tuple[str | None, BaseException | None]:
         text, error = None, None
@@ -219,8 +244,15 @@ class AfterImport:
 
 def main() -> None:
     channel = Channel()
+    settings = channel.receive() or {}
+    if "template" in settings:
+        from . import template
+
+        channel.may_fork = True
+        settings = template.serve(channel, settings["template"])
+    channel.may_fork = settings["forkable"]
     try:
-        _current.append(Runner(channel, channel.receive() or {}))
+        _current.append(Runner(channel, settings))
     except ValueError as problem:
         channel.send("ready", problem=str(problem))
         return

@@ -4,6 +4,7 @@
 //! `fumehood-jail` carries the plan out.
 
 mod environment;
+mod family;
 mod git;
 mod layer;
 mod plan;
@@ -11,14 +12,16 @@ mod remedies;
 mod survey;
 mod system;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use fumehood_jail::Cgroups;
-use fumehood_jail::protocol::Report;
+use fumehood_jail::plan::{Entry, Node};
+use fumehood_jail::protocol::{Part, Report};
+use fumehood_jail::{Cgroups, Plan};
 
+pub(super) use self::family::nest;
 pub(super) use self::remedies::explain;
 use self::survey::Survey;
-use super::supervised::{self, Lease, Supervised};
+use super::supervised::{self, Lease, Setup, Supervised};
 use super::{Capability, Provider, Started, describe_env};
 use crate::backend::Facts;
 use crate::{ByteSize, Enforced, Result, SandboxConfigData};
@@ -34,36 +37,50 @@ pub(super) const NATIVE: Provider = Provider {
         Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
+        Capability::Snapshot,
+        Capability::Fork,
     ],
+    template: family::template,
     dry_run,
-    start: |config, id| Box::pin(start(config, id)),
+    start: |config, id| Box::pin(async move { start(&config, &id, None).await }),
 };
 
 fn dry_run(config: &SandboxConfigData) -> Result<String> {
     let survey = Survey::take(config)?;
-    let plan = plan::plan(&survey, Path::new("(generated)"));
+    let mut plan = plan::plan(&survey, Path::new("(generated)"));
+    plan.root.extend(config.forkable.then(|| anchored("(generated)".into())));
     let warnings: String =
         survey.warnings.iter().map(|text| format!("warning: {}\n", crate::escape_controls(text))).collect();
     Ok(format!("{plan}{}{warnings}", describe_env(&environment::build(config, &survey), config)))
 }
 
-async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
+/// With a `template`, it is nested there.
+async fn start(config: &SandboxConfigData, id: &str, template: Option<&Supervised>) -> Result<Started> {
     // The launcher loads while we look around.
     supervised::with_launcher(|_| Ok(()))?;
     // First, so that the state directory exists when the survey looks whether it needs hiding.
-    let lease = Lease::new(&id)?;
-    let survey = Survey::take(&config)?;
+    let lease = Lease::new(id)?;
+    let survey = Survey::take(config)?;
     survey.forbidden.iter().try_for_each(|path| lease.remove_at_end(path))?;
-    let host_workspace = lease.workspace(&config)?;
-    let (backend, report) = Supervised::start(lease, Some(plan::plan(&survey, &host_workspace))).await?;
+    let host_workspace = lease.workspace(config)?;
+    let mut plan = plan::plan(&survey, &host_workspace);
+    let anchor = match template {
+        Some(template) => template.plan.as_ref().and_then(Plan::anchor).map(Path::to_owned),
+        None => config.forkable.then(|| family::make_anchor(&lease, config, &plan)).transpose()?,
+    };
+    plan.root.extend(anchor.map(anchored));
+    // Imports leave caches there.
+    let parent = template.map(|template| (template, vec![survey.home(), "/tmp".into()]));
+    let (backend, report) =
+        Supervised::start(Setup { lease, plan: Some(plan), parts: parts(&survey), parent }).await?;
     let facts = Facts {
-        enforced: enforced(&config, backend.cgroups(), &report),
+        enforced: enforced(config, &backend.cgroups, &report),
         workspace: survey.workspace().to_owned(),
         writable: survey.writable().chain([host_workspace.clone()]).collect(),
         host_workspace,
         workspace_is_apart: config.max_disk.is_some(),
         temp: survey::TEMP.into(),
-        env: environment::build(&config, &survey),
+        env: environment::build(config, &survey),
         memory: Some(ByteSize::new(survey.limits.memory)),
         python: survey.python.map(|python| {
             if survey.has_layer { layer::prefix().join("bin/python") } else { python.executable }
@@ -71,6 +88,19 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
         warnings: survey.warnings,
     };
     Ok((Box::new(backend), facts))
+}
+
+fn anchored(source: PathBuf) -> Entry {
+    Entry { path: "/".into(), node: Node::Anchor(source) }
+}
+
+fn parts(survey: &Survey) -> Vec<Part> {
+    let always =
+        [("workspace", survey.workspace().to_owned()), ("home", survey.home()), ("tmp", "/tmp".into())];
+    let parts = always.into_iter().chain(survey.has_layer.then(|| ("packages", layer::prefix())));
+    // A grant may show a folder of the host's there, which is not the guest's own.
+    let is_own = |(name, path): &(&str, PathBuf)| *name == "workspace" || survey.host_access(path).is_none();
+    parts.filter(is_own).map(|(name, path)| Part { name: name.into(), path }).collect()
 }
 
 fn enforced(config: &SandboxConfigData, cgroups: &Cgroups, report: &Report) -> Enforced {

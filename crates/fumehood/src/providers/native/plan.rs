@@ -36,7 +36,7 @@ pub(super) fn plan(survey: &Survey, generated: &Path) -> Plan {
         }
     }
     nodes.extend(match survey.workspace {
-        Workspace::Named(_) => None,
+        Workspace::Named(_) | Workspace::Home => None,
         Workspace::Generated => Some((GENERATED_WORKSPACE.into(), host(generated, Access::Write))),
         Workspace::InMemory => Some((GENERATED_WORKSPACE.into(), Node::Scratch { mode: 0o755 })),
     });
@@ -44,7 +44,12 @@ pub(super) fn plan(survey: &Survey, generated: &Path) -> Plan {
     // It names the keys that the caller's user holds.
     let keys = Entry { path: "/proc/keys".into(), node: Node::Hide };
     let root = nodes.into_iter().chain(guards(survey)).map(|(path, node)| Entry { path, node }).chain([keys]);
-    Plan { hostname: HOSTNAME.to_owned(), root: root.collect(), limits: survey.limits.clone() }
+    Plan {
+        hostname: HOSTNAME.to_owned(),
+        root: root.collect(),
+        limits: survey.limits.clone(),
+        forkable: survey.forkable,
+    }
 }
 
 /// What every sandbox has of its own.
@@ -189,6 +194,7 @@ mod tests {
                 footprint,
             }),
             has_layer: false,
+            forkable: false,
             forbidden: vec![],
             node: None,
             limits: Limits {

@@ -7,12 +7,20 @@ use crate::Error;
 pub(super) const CGROUP: &str =
     "run fumehood in a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes COMMAND` does";
 
-pub(in super::super) fn explain(Failure { stage, step, cause, .. }: Failure) -> Error {
+pub(in super::super) fn explain(Failure { stage, step, cause, errno }: Failure) -> Error {
     let setting = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
     match stage {
         Stage::Namespaces => {
             let (why, hint) = why_no_namespaces(setting);
             Error::unsupported(step, format_args!("{cause}; {why}"), hint)
+        }
+        Stage::Nesting if errno == Some(rustix::io::Errno::NOSPC.raw_os_error()) => Error::unsupported(
+            "fork the sandbox",
+            "the kernel nests namespaces only 32 deep, and each fork of a fork is one deeper",
+            "fork an earlier sandbox, or go on from a snapshot",
+        ),
+        Stage::Fork | Stage::Nesting if errno == Some(rustix::io::Errno::AGAIN.raw_os_error()) => {
+            Error::no_room(step)
         }
         Stage::Proc => Error::unsupported(
             step,

@@ -11,6 +11,7 @@ use crate::{ByteSize, Error, Result, SandboxConfigData, state};
 const DEFAULT_MEMORY: ByteSize = ByteSize::mib(2048);
 const DEFAULT_PROCESSES: u32 = 512;
 pub(super) const GENERATED_WORKSPACE: &str = "/workspace";
+pub(super) const HOME: &str = "/home/user";
 /// Our own files in the guest. No grant can cover this.
 pub(super) const OWN: &str = "/.fumehood";
 
@@ -21,6 +22,8 @@ pub(super) enum Workspace {
     Named(PathBuf),
     Generated,
     InMemory,
+    /// A template has none, and works in its home.
+    Home,
 }
 
 pub(super) struct Survey {
@@ -36,6 +39,7 @@ pub(super) struct Survey {
     /// Whether a private environment lies on top of that Python.
     pub(super) has_layer: bool,
     pub(super) node: Option<(PathBuf, Footprint)>,
+    pub(super) forkable: bool,
     pub(super) limits: Limits,
     pub(super) warnings: Vec<String>,
 }
@@ -46,6 +50,7 @@ impl Survey {
         let named = config.workspace().map(|path| discover::folder("workspace", path)).transpose()?;
         let workspace = match &named {
             Some(named) => Workspace::Named(named.real.clone()),
+            None if config.template_of.is_some() => Workspace::Home,
             None if config.max_disk.is_some() => Workspace::InMemory,
             None => Workspace::Generated,
         };
@@ -61,8 +66,8 @@ impl Survey {
         }
         let is_read_only =
             |python: &Python| !writable.iter().any(|folder| python.executable.starts_with(folder));
-        let has_layer =
-            (config.is_online || !config.packages.is_empty()) && python.as_ref().is_ok_and(is_read_only);
+        let has_layer = (config.is_online || config.needs_layer || !config.packages.is_empty())
+            && python.as_ref().is_ok_and(is_read_only);
         let (system, node, sealed, hidden, warnings) =
             (system::entries(), discover::node(&writable), vec![], vec![], vec![]);
         let mut survey = Self {
@@ -74,6 +79,7 @@ impl Survey {
             forbidden: Vec::new(),
             python,
             has_layer,
+            forkable: config.forkable,
             node,
             limits,
             warnings,
@@ -87,13 +93,14 @@ impl Survey {
     pub(super) fn workspace(&self) -> &Path {
         match &self.workspace {
             Workspace::Named(path) => path,
+            Workspace::Home => Path::new(HOME),
             Workspace::Generated | Workspace::InMemory => Path::new(GENERATED_WORKSPACE),
         }
     }
 
     /// The guest's home: where programs expect it, unless a grant of the host's own lies there.
     pub(super) fn home(&self) -> PathBuf {
-        let usual = Path::new("/home/user");
+        let usual = Path::new(HOME);
         let is_link = self.links().any(|link| usual.starts_with(&link.path));
         if is_link || self.host_access(usual).is_some() {
             Path::new(OWN).join("home")
@@ -203,7 +210,7 @@ impl Survey {
         else {
             return Ok(());
         };
-        for private in ["live", "workspaces", "temp"] {
+        for private in ["live", "workspaces", "temp", "snapshots"] {
             self.add_hidden(Traced { real: state::folder(private)?, links: Vec::new() })?;
         }
         self.sealed.push(Traced { real: state::folder("environments")?, links: state.links });
@@ -227,7 +234,7 @@ impl Survey {
 
 fn grants(config: &SandboxConfigData, workspace: Option<Traced>) -> Result<Vec<(Traced, Access)>> {
     let mut grants: Vec<_> = workspace.into_iter().map(|traced| (traced, Access::Write)).collect();
-    let is_generated = grants.is_empty();
+    let is_generated = grants.is_empty() && config.template_of.is_none();
     for (setting, paths, access) in
         [("write", config.write(), Access::Write), ("read", config.read(), Access::Read)]
     {

@@ -40,9 +40,20 @@ impl Lease {
 
     /// The named workspace, or a new one.
     pub(in super::super) fn workspace(&self, config: &SandboxConfigData) -> Result<PathBuf> {
-        if let Some(named) = config.workspace() {
-            return Ok(discover::folder("workspace", named)?.real);
+        let Some(named) = config.workspace() else { return self.generate_workspace(config) };
+        let real = discover::folder("workspace", named)?.real;
+        if config.snapshot().is_some() && !real.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
+            let step = format!("restore a snapshot into {}", real.display());
+            return Err(Error::config(
+                step,
+                "it is not empty",
+                "name an empty folder, or leave workspace out",
+            ));
         }
+        Ok(real)
+    }
+
+    pub(in super::super) fn generate_workspace(&self, config: &SandboxConfigData) -> Result<PathBuf> {
         let parent = match config.workspace_parent() {
             Some(parent) => discover::folder("workspace_parent", parent)?.real,
             None => state::folder("workspaces")?,
@@ -73,6 +84,12 @@ impl Lease {
         self.note(Item::Folder, &path).map(|()| path)
     }
 
+    /// A path for the folder that is the root of a family of sandboxes, which is not made yet.
+    pub(in super::super) fn anchor(&self) -> Result<PathBuf> {
+        let path = state::folder("temp")?.join(self.record().file_name().unwrap_or_default());
+        self.note(Item::Anchor, &path).map(|()| path)
+    }
+
     /// Sees that nothing is left at `path`, where there is nothing now.
     pub(in super::super) fn remove_at_end(&self, path: &Path) -> Result<()> {
         self.note(Item::Folder, path)
@@ -83,10 +100,16 @@ impl Lease {
     }
 
     pub(super) fn settle(&self) -> Result<()> {
-        ledger::settle(self.record()).map_err(|error| {
-            Error::provider("remove the sandbox's folders", error).with_hint("the next start tries again")
-        })
+        ledger::settle(self.record()).map_err(not_removed)
     }
+
+    pub(super) fn remove_folders(&self) -> Result<()> {
+        ledger::remove_folders(self.record()).map_err(not_removed)
+    }
+}
+
+fn not_removed(error: io::Error) -> Error {
+    Error::provider("remove the sandbox's folders", error).with_hint("the next start tries again")
 }
 
 impl Drop for Lease {

@@ -1,27 +1,30 @@
 //! The backend of the providers that run on this machine: a client of `fumehood-jail`'s init.
 
+mod copies;
 mod files;
+mod init;
 mod lease;
 mod process;
 mod socket;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use async_trait::async_trait;
-use fumehood_jail::protocol::{self, Gauges, Launch, Launched, Ready, Report, Request, Streams};
+use fumehood_jail::protocol::{self, Gauges, Part, Report, Request, Streams};
 use fumehood_jail::{Cgroups, Failure, Launcher, Plan, Stage, wire};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Signal, pidfd_send_signal};
 use serde::de::DeserializeOwned;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
+pub(super) use self::copies::left_out;
+use self::init::Init;
 pub(super) use self::lease::Lease;
 use self::socket::Socket;
-use crate::backend::{Backend, Files, Pressure, Process, Spec};
+use crate::backend::{Backend, Copies, Files, Pressure, Process, Spec};
 use crate::runtime::lock;
 use crate::{Error, Result};
 
@@ -43,49 +46,45 @@ pub fn fork_launcher() {
     *lock(&LAUNCHER) = Launcher::fork().ok();
 }
 
+/// What a sandbox on this machine is started from.
+pub(super) struct Setup<'a> {
+    pub(super) lease: Lease,
+    pub(super) plan: Option<Plan>,
+    /// The folders that a snapshot holds.
+    pub(super) parts: Vec<Part>,
+    /// The sandbox to nest it in, and the folders to copy from there.
+    pub(super) parent: Option<(&'a Supervised, Vec<PathBuf>)>,
+}
+
 pub(super) struct Supervised {
-    control: Socket,
-    /// Init's pidfd.
-    init: OwnedFd,
-    confined: bool,
+    pub(super) plan: Option<Plan>,
+    pub(super) parts: Vec<Part>,
+    pub(super) cgroups: Cgroups,
+    control: Arc<Socket>,
+    /// `None` once the sandbox has ended.
+    init: Mutex<Option<Arc<Init>>>,
     has_run: AtomicBool,
     ended: OnceLock<Result<()>>,
     first_socket: Mutex<Option<OwnedFd>>,
-    cgroups: Cgroups,
-    lease: Lease,
 }
 
 impl Supervised {
-    pub(super) async fn start(lease: Lease, plan: Option<Plan>) -> Result<(Self, Report)> {
-        let lost = |error: io::Error| {
-            Error::provider(
-                "start the sandbox",
-                format_args!("its first process or the launcher ended: {error}"),
-            )
-            .with_hint("run `fumehood doctor`")
+    pub(super) async fn start(Setup { lease, plan, parts, parent }: Setup<'_>) -> Result<(Self, Report)> {
+        let nested = |(parent, folders): (&Self, Vec<PathBuf>)| {
+            parent
+                .init("start a nested sandbox")
+                .map(|init| (init, folders.into_iter().map(Into::into).collect()))
         };
-        let launch = Launch { record: lease.record().to_owned(), plan };
-        let control = Socket::new(with_launcher(|launcher| launcher.launch(&launch))?).map_err(lost)?;
-        let (launched, mut fds) = control.receive::<Launched>().await.map_err(lost)?;
-        let cgroups = launched.map_err(super::native::explain)?;
-        let init = fds.pop().ok_or_else(|| lost(io::ErrorKind::InvalidData.into()))?;
-        let this = Self {
-            control,
-            init,
-            confined: launch.plan.is_some(),
-            has_run: false.into(),
-            ended: OnceLock::new(),
-            first_socket: Mutex::default(),
-            cgroups,
-            lease,
-        };
-        let (ready, mut fds) = this.control.receive::<Ready>().await.map_err(lost)?;
-        *lock(&this.first_socket) = fds.pop();
-        Ok((this, ready.map_err(super::native::explain)?))
+        let (init, report, socket) =
+            Init::start(lease, plan.clone(), parent.map(nested).transpose()?).await?;
+        let (cgroups, control, first_socket) =
+            (init.cgroups.clone(), init.control.clone(), Mutex::new(socket));
+        let (init, has_run, ended) = (Mutex::new(Some(Arc::new(init))), false.into(), OnceLock::new());
+        Ok((Self { plan, parts, cgroups, control, init, has_run, ended, first_socket }, report))
     }
 
-    pub(super) fn cgroups(&self) -> &Cgroups {
-        &self.cgroups
+    fn init(&self, step: &str) -> Result<Arc<Init>> {
+        lock(&self.init).clone().ok_or_else(|| Error::closed(step))
     }
 
     /// Sends a request, and returns the answer, its descriptors and the socket that it came on.
@@ -94,15 +93,42 @@ impl Supervised {
         step: &str,
         request: &Request,
     ) -> Result<(T, Vec<OwnedFd>, Socket)> {
+        self.ask_with(step, request, None).await
+    }
+
+    async fn ask_with<T: DeserializeOwned>(
+        &self,
+        step: &str,
+        request: &Request,
+        file: Option<BorrowedFd<'_>>,
+    ) -> Result<(T, Vec<OwnedFd>, Socket)> {
         let exchange = async {
             let (ours, theirs) = wire::pair()?;
             let reply = Socket::new(ours)?;
-            self.control.send(request, &[theirs.as_fd()]).await?;
+            self.control.send(request, &Vec::from_iter([theirs.as_fd()].into_iter().chain(file))).await?;
             drop(theirs);
             let (answer, fds) = reply.receive().await?;
             Ok((answer, fds, reply))
         };
         exchange.await.map_err(|error| socket::failed(step, &error))
+    }
+
+    /// Gives the job's streams and socket, or `None` if the process limit leaves no room for it.
+    async fn start_job(&self, step: &str, request: &Request) -> Result<Option<(Vec<OwnedFd>, Socket)>> {
+        self.has_run.store(true, Ordering::Relaxed);
+        let (started, fds, job) = self.ask::<protocol::Started>(step, request).await?;
+        match started {
+            Ok(()) => Ok(Some((fds, job))),
+            Err(Failure { stage: Stage::Fork, errno, .. })
+                if errno == Some(rustix::io::Errno::AGAIN.raw_os_error()) =>
+            {
+                Ok(None)
+            }
+            Err(Failure { stage: Stage::WorkingDirectory, step, cause, .. }) => {
+                Err(Error::config(step, cause, "name a folder that exists in the sandbox"))
+            }
+            Err(failure) => Err(Error::provider(failure.step, failure.cause)),
+        }
     }
 
     async fn tcp_socket(&self, step: &str, v6: bool) -> Result<TcpSocket> {
@@ -115,12 +141,6 @@ impl Supervised {
             socket.ok_or_else(|| Error::provider(step, "no socket can be made there"))?.into(),
         ))
     }
-
-    fn wait_for_init(&self) -> io::Result<bool> {
-        let patience = Timespec { tv_sec: 30, tv_nsec: 0 };
-        let mut fds = [PollFd::new(&self.init, PollFlags::IN)];
-        Ok(rustix::io::retry_on_intr(|| poll(&mut fds, Some(&patience)))? > 0)
-    }
 }
 
 #[async_trait]
@@ -130,25 +150,26 @@ impl Backend for Supervised {
             Some((rows, columns)) => Streams::Terminal { rows, columns },
             None => Streams::Pipes { stdin: spec.stdin, stderr: !spec.merge_stderr },
         };
-        let Spec { program, args, env, cwd, channel, .. } = spec;
-        let spawn = protocol::Spawn { program, args, env: env.into_iter().collect(), cwd, streams, channel };
+        let Spec { program, args, env, cwd, channel, forkable, .. } = spec;
+        let spawn = protocol::Spawn {
+            program,
+            args,
+            env: env.into_iter().collect(),
+            cwd,
+            streams,
+            channel,
+            forkable,
+        };
         let step = "start a command";
-        self.has_run.store(true, Ordering::Relaxed);
-        let (started, fds, job) = self.ask::<protocol::Started>(step, &Request::Spawn(spawn)).await?;
-        match started {
-            Ok(()) => process::assemble(job, fds, streams, channel)
-                .map(Some)
-                .map_err(|error| Error::provider(step, error)),
-            Err(Failure { stage: Stage::Fork, errno, .. })
-                if errno == Some(rustix::io::Errno::AGAIN.raw_os_error()) =>
-            {
-                Ok(None)
-            }
-            Err(Failure { stage: Stage::WorkingDirectory, step, cause, .. }) => {
-                Err(Error::config(step, cause, "name a folder that exists in the sandbox"))
-            }
-            Err(failure) => Err(Error::provider(failure.step, failure.cause)),
-        }
+        let started = self.start_job(step, &Request::Spawn(spawn)).await?;
+        started
+            .map(|(fds, job)| process::assemble(job, fds, streams, channel))
+            .transpose()
+            .map_err(|error| Error::provider(step, error))
+    }
+
+    fn copies(&self) -> Option<&dyn Copies> {
+        Some(self)
     }
 
     fn files(&self) -> &dyn Files {
@@ -183,7 +204,7 @@ impl Backend for Supervised {
             return Pressure::default();
         }
         let mut gauges = vec![self.cgroups.gauges()];
-        if self.confined && !(self.cgroups.limit_memory() && self.cgroups.limit_processes()) {
+        if self.plan.is_some() && !(self.cgroups.limit_memory() && self.cgroups.limit_processes()) {
             gauges
                 .extend(self.ask::<Gauges>("read the gauges", &Request::Gauges).await.map(|answer| answer.0));
         }
@@ -194,7 +215,7 @@ impl Backend for Supervised {
     }
 
     async fn is_full(&self) -> bool {
-        self.confined
+        self.plan.is_some()
             && self
                 .ask::<Gauges>("read the gauges", &Request::Gauges)
                 .await
@@ -202,28 +223,15 @@ impl Backend for Supervised {
     }
 
     fn keep_workspace(&self) -> Result<()> {
-        self.lease.keep_workspace()
+        self.init("keep the workspace")?.lease.keep_workspace()
     }
 
     fn destroy(&self) -> Result<()> {
-        self.ended.get_or_init(|| self.end()).clone()
-    }
-}
-
-impl Supervised {
-    fn end(&self) -> Result<()> {
-        // Killing a process namespace's first process ends all the others, and its exit comes after
-        // theirs. An unconfined init must end them itself, which it does when its socket is shut.
-        if self.confined {
-            pidfd_send_signal(&self.init, Signal::KILL).ok();
-        }
-        self.control.shut_down();
-        match self.wait_for_init() {
-            Ok(true) => self.lease.settle(),
-            Ok(false) => Err(Error::provider("end the sandbox", "a process is stuck in the kernel")
-                .with_hint("look for a network file system that does not answer")),
-            Err(error) => Err(Error::provider("end the sandbox", error)),
-        }
+        let end = || {
+            let init = lock(&self.init).take();
+            init.map_or(Ok(()), Init::destroy)
+        };
+        self.ended.get_or_init(end).clone()
     }
 }
 

@@ -1,7 +1,7 @@
 //! One job of init's: its streams and its exit, as a single ordered series of events.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use fumehood_jail::protocol::{self, Streams};
+use fumehood_jail::wire;
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 use rustix::net::SendFlags;
@@ -59,7 +60,7 @@ pub(super) fn assemble(
         }
     };
     let channel = next(channel, both)?;
-    let job = Arc::new(Job { socket: job, terminal });
+    let job = Arc::new(Job { socket: job, terminal, channel: channel.clone() });
     let writer = |fd, is_socket| Box::new(Input { fd, is_socket }) as Writer;
     Ok(Process {
         stdin: stdin.map(|fd| writer(fd, false)),
@@ -79,9 +80,15 @@ pub(super) fn assemble(
 struct Job {
     socket: Socket,
     terminal: Option<Fd>,
+    channel: Option<Fd>,
 }
 
 impl Control for Job {
+    fn offer(&self, door: OwnedFd) -> io::Result<()> {
+        let channel = self.channel.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        wire::send_raw(channel.get_ref(), b"{\"fork\":true}\n", &[door.as_fd()])
+    }
+
     fn order(&self, order: Order) {
         let order = match order {
             Order::Resize(ws_row, ws_col) => {
@@ -216,7 +223,10 @@ impl Events for Merged {
             }
             if let Poll::Ready(received) = self.job.socket.poll_receive(context) {
                 let (report, _) = received.map_err(|error| socket::failed("wait for a command", &error))?;
-                self.hold(translate(report));
+                match translate(report) {
+                    Event::Marked => return Poll::Ready(Ok(Event::Marked)),
+                    event => self.hold(event),
+                }
             } else if let Poll::Ready(Some(bytes)) =
                 self.sources[CHANNEL].poll_read(context, &mut self.buffer)
             {
@@ -253,6 +263,8 @@ impl Drop for Merged {
 fn translate(report: protocol::Event) -> Event {
     match report {
         protocol::Event::Cleared(names) => Event::Cleared(names),
+        protocol::Event::Marked => Event::Marked,
+        protocol::Event::Admitted(verdict) => Event::Admitted(verdict),
         protocol::Event::Exited { status, ordered, peak_memory } => {
             let status = std::process::ExitStatus::from_raw(status);
             let exited = || ExitStatus::exited(status.code().unwrap_or(1));

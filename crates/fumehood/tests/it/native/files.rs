@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use crate::support::{Folder, config, ok, refusal, sh, start};
 
 #[tokio::test]
-async fn a_guest_reads_only_what_was_granted() {
+pub(super) async fn a_guest_reads_only_what_was_granted() {
     let host = Folder::new();
     let (granted, beside) = (host.file("granted", "yes"), host.file("beside", "no"));
     assert!(!sh(&start(config()).await, &format!("cat {granted:?}")).await.success());
@@ -16,7 +16,7 @@ async fn a_guest_reads_only_what_was_granted() {
 }
 
 #[tokio::test]
-async fn the_root_has_no_host_accounts_sockets_or_settings() {
+pub(super) async fn the_root_has_no_host_accounts_sockets_or_settings() {
     let sandbox = start(config()).await;
     assert_eq!(
         ok(&sandbox, "cut -d: -f1 /etc/passwd | xargs; ls -A /tmp ~ /dev/shm | grep -c '^[^/]' || :").await,
@@ -26,7 +26,7 @@ async fn the_root_has_no_host_accounts_sockets_or_settings() {
 }
 
 #[tokio::test]
-async fn a_guest_writes_only_its_own_folders_and_what_was_granted() {
+pub(super) async fn a_guest_writes_only_its_own_folders_and_what_was_granted() {
     let host = Folder::new();
     let file = host.file("f", "before");
     let attempts = ["echo after > f", "touch new", "chmod 600 f", "touch f", "mv f g", "rm g"];
@@ -55,7 +55,28 @@ async fn a_guest_writes_only_its_own_folders_and_what_was_granted() {
 }
 
 #[tokio::test]
-async fn a_read_grant_inside_the_workspace_stays_read_only() {
+pub(super) async fn nothing_lies_above_the_root() {
+    let sandbox = start(config()).await;
+    assert_eq!(
+        ok(&sandbox, "test / -ef /.. -a / -ef /tmp/../..; awk '$5 == \"/\"' /proc/self/mountinfo | wc -l")
+            .await,
+        "1"
+    );
+}
+
+/// A read-only mount does not stop this, so it rests on Landlock, which lets the guest write all beneath `/tmp`.
+#[tokio::test]
+pub(super) async fn a_fifo_in_a_read_grant_cannot_be_written() {
+    let host = Folder::beneath(&std::env::home_dir().unwrap());
+    ok(&start(config().workspace(host.path())).await, "mkfifo -m 666 pipe").await;
+    let (attempt, sandbox) =
+        (format!("exec 3<> {:?}", host.join("pipe")), start(config().read(host.path())).await);
+    assert_eq!(sh(&sandbox, &attempt).await.success(), sandbox.enforced().get("landlock") == "none");
+    ok(&start(config().write(host.path())).await, &attempt).await;
+}
+
+#[tokio::test]
+pub(super) async fn a_read_grant_inside_the_workspace_stays_read_only() {
     let host = Folder::new();
     let sandbox = start(config().workspace(host.path()).read(host.file("a/b/data", "before"))).await;
     ok(&sandbox, "! echo after > a/b/data && ! mv a z && ! rm a/b/data && touch a/b/other").await;
@@ -63,7 +84,7 @@ async fn a_read_grant_inside_the_workspace_stays_read_only() {
 }
 
 #[tokio::test]
-async fn files_in_a_private_workspace_belong_to_its_owner() {
+pub(super) async fn files_in_a_private_workspace_belong_to_its_owner() {
     let host = Folder::new();
     std::fs::set_permissions(host.path(), std::fs::Permissions::from_mode(0o700)).unwrap();
     let owner = host.path().metadata().unwrap().uid();
@@ -77,7 +98,7 @@ async fn files_in_a_private_workspace_belong_to_its_owner() {
 }
 
 #[tokio::test]
-async fn hidden_files_are_empty_and_cannot_be_moved_from_under_the_mask() {
+pub(super) async fn hidden_files_are_empty_and_cannot_be_moved_from_under_the_mask() {
     let host = Folder::new();
     host.file("conf/real.env", "secret");
     host.file("keys/a", "secret");
@@ -95,7 +116,7 @@ async fn hidden_files_are_empty_and_cannot_be_moved_from_under_the_mask() {
 }
 
 #[tokio::test]
-async fn a_symlinked_workspace_works_by_either_name() {
+pub(super) async fn a_symlinked_workspace_works_by_either_name() {
     let host = Folder::new();
     host.file("real/f", "found");
     symlink("real", host.join("link")).unwrap();
@@ -107,7 +128,7 @@ async fn a_symlinked_workspace_works_by_either_name() {
 }
 
 #[tokio::test]
-async fn a_workspace_whose_name_is_not_utf8_works() {
+pub(super) async fn a_workspace_whose_name_is_not_utf8_works() {
     use std::os::unix::ffi::OsStrExt;
     let host = Folder::new();
     let workspace = host.path().join(std::ffi::OsStr::from_bytes(b"caf\xe9"));

@@ -47,7 +47,7 @@ async fn commits_and_refuses_the_attacks(workspace: &Path) {
 }
 
 #[tokio::test]
-async fn hooks_and_config_are_read_only_while_commits_work() {
+pub(super) async fn hooks_and_config_are_read_only_while_commits_work() {
     let host = Folder::new();
     commits_and_refuses_the_attacks(&repository(&host)).await;
 

@@ -16,7 +16,7 @@ async fn connects(sandbox: &Sandbox, family: &str, address: &str) -> bool {
 }
 
 #[tokio::test]
-async fn host_sockets_are_out_of_reach() {
+pub(super) async fn host_sockets_are_out_of_reach() {
     let host = Folder::new();
     let (tcp, name) =
         (TcpListener::bind("127.0.0.1:0").unwrap(), format!("fumehood-test-{}", fastrand::u64(..)));
@@ -42,7 +42,7 @@ async fn host_sockets_are_out_of_reach() {
 }
 
 #[tokio::test]
-async fn datagrams_stay_inside_and_loopback_is_the_only_interface() {
+pub(super) async fn datagrams_stay_inside_and_loopback_is_the_only_interface() {
     let server = UdpSocket::bind("127.0.0.1:0").unwrap();
     let send = |word| format!("echo {word} > /dev/udp/127.0.0.1/{}", server.local_addr().unwrap().port());
     let sandbox = start(config()).await;
@@ -58,7 +58,7 @@ async fn datagrams_stay_inside_and_loopback_is_the_only_interface() {
 }
 
 #[tokio::test]
-async fn host_processes_and_other_sandboxes_cannot_be_seen_or_signalled() {
+pub(super) async fn host_processes_and_other_sandboxes_cannot_be_seen_or_signalled() {
     let (sandbox, neighbour, control) = (start(config()).await, start(config()).await, unconfined().await);
     let (hosts, neighbours) = (Sleeper::new(), Sleeper::new());
     let pid = ok(&control, &format!("{hosts} & echo $!")).await;
@@ -77,7 +77,7 @@ async fn host_processes_and_other_sandboxes_cannot_be_seen_or_signalled() {
 }
 
 #[tokio::test]
-async fn init_cannot_be_killed_read_or_starved() {
+pub(super) async fn init_cannot_be_killed_read_or_starved() {
     let sandbox = start(config()).await;
     let attempts =
         "cat /proc/$1/environ; ls /proc/$1/fd/; exec 9< /proc/$1/mem; prlimit -p $1 -n100; renice -n 5 -p $1";
@@ -91,7 +91,7 @@ async fn init_cannot_be_killed_read_or_starved() {
 }
 
 #[tokio::test]
-async fn the_guest_is_never_root_and_has_no_capability() {
+pub(super) async fn the_guest_is_never_root_and_has_no_capability() {
     let (sandbox, sleeper) = (start(config()).await, Sleeper::new());
     let status =
         ok(&sandbox, &format!("{sleeper} & grep -E '^(Cap|NoNewPrivs)' /proc/self/status | cut -f2 | xargs"))
@@ -102,7 +102,7 @@ async fn the_guest_is_never_root_and_has_no_capability() {
 }
 
 #[tokio::test]
-async fn no_variable_arrives_unless_it_is_passed() {
+pub(super) async fn no_variable_arrives_unless_it_is_passed() {
     // The test runner sets this one.
     let name = "FUMEHOOD_TEST_PYTHON";
     let search =
@@ -115,7 +115,7 @@ async fn no_variable_arrives_unless_it_is_passed() {
 }
 
 #[tokio::test]
-async fn no_descriptor_arrives() {
+pub(super) async fn no_descriptor_arrives() {
     let host = Folder::new();
     let file = std::fs::File::open(host.file("held", "")).unwrap();
     rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::empty()).unwrap();

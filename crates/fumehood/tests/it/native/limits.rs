@@ -7,7 +7,7 @@ use crate::support::{Folder, SECOND, Sleeper, config, ok, py, refusal, sh, start
 const HOG: &str = "import time\nheld = [b'x' * 2**20 for _ in range(300)]\ntime.sleep(2)\nprint('survived')";
 
 #[tokio::test]
-async fn memory_is_bounded_and_the_sandbox_survives() {
+pub(super) async fn memory_is_bounded_and_the_sandbox_survives() {
     let sandbox = start(config().memory(ByteSize::mib(100))).await;
     let output = sandbox.run_python(HOG).await.unwrap();
     assert_eq!((output.limit, output.status.signal()), (Some(Limit::Memory), Some(9)));
@@ -18,7 +18,7 @@ async fn memory_is_bounded_and_the_sandbox_survives() {
 }
 
 #[tokio::test]
-async fn memory_is_counted_across_processes_and_memory_files() {
+pub(super) async fn memory_is_counted_across_processes_and_memory_files() {
     let sandbox = start(config().memory(ByteSize::mib(100))).await;
     let forks = "import os, time\nfor _ in range(6):\n  if not os.fork(): x = b'x' * 40_000_000; time.sleep(2); os._exit(0)\n\
                  exit(any([os.wait()[1] for _ in range(6)]))";
@@ -29,7 +29,7 @@ async fn memory_is_counted_across_processes_and_memory_files() {
 }
 
 #[tokio::test]
-async fn the_workload_is_the_first_choice_of_the_killer() {
+pub(super) async fn the_workload_is_the_first_choice_of_the_killer() {
     assert_eq!(
         ok(&start(config()).await, "echo $(($(< /proc/1/oom_score_adj) < 1000)) $(< /proc/$$/oom_score_adj)")
             .await,
@@ -47,6 +47,22 @@ async fn processes_are_bounded() {
 }
 
 #[tokio::test]
+pub(super) async fn the_interpreter_itself_is_within_the_limits() {
+    let sandbox = start(config().memory(ByteSize::mib(100)).max_processes(10).rollback(false)).await;
+    let forks = "import os, time\nfor n in range(1, 40):\n  if not os.fork(): time.sleep(1); os._exit(0)";
+    assert_eq!(sandbox.execute(forks).await.unwrap().limit, Some(Limit::Processes));
+    assert_eq!(crate::support::value(&sandbox, "n").await, "10");
+    assert_eq!(sandbox.execute(HOG).await.unwrap().limit, Some(Limit::Memory));
+}
+
+#[tokio::test]
+async fn a_command_that_asks_to_be_traced_is_still_ended() {
+    let script = "import ctypes, os, time; ctypes.CDLL(None).ptrace(0, 0, 0, 0); os.kill(os.getpid(), 28); time.sleep(20)";
+    let output = start(config().timeout(SECOND)).await.run_python(script).await.unwrap();
+    assert_eq!(output.limit, Some(Limit::Timeout));
+}
+
+#[tokio::test]
 async fn a_full_sandbox_refuses_commands_and_still_serves_files() {
     let sandbox = start(config().max_processes(1)).await;
     let mut only = sandbox.command("sleep").arg("100").spawn().await.unwrap();
@@ -58,7 +74,7 @@ async fn a_full_sandbox_refuses_commands_and_still_serves_files() {
 }
 
 #[tokio::test]
-async fn a_process_that_keeps_forking_and_exiting_is_caught_at_the_timeout() {
+pub(super) async fn a_process_that_keeps_forking_and_exiting_is_caught_at_the_timeout() {
     let (sandbox, sleeper) = (start(config().max_processes(64)).await, Sleeper::new());
     let hopper = "import os, time\nend = time.time() + 20\nwhile time.time() < end:\n  try:\n    if os.fork(): os._exit(0)\n    \
                   os.setsid()\n  except OSError: pass";
@@ -71,7 +87,7 @@ async fn a_process_that_keeps_forking_and_exiting_is_caught_at_the_timeout() {
 }
 
 #[tokio::test]
-async fn disk_is_bounded_across_the_workspace_and_temporary_folders() {
+pub(super) async fn disk_is_bounded_across_the_workspace_and_temporary_folders() {
     let fill = "head -c 3M /dev/zero > a && head -c 3M /dev/zero > /tmp/b && head -c 3M /dev/zero > ~/c";
     assert_eq!(sh(&start(config().max_disk(ByteSize::mib(8))).await, fill).await.limit, Some(Limit::Disk));
     assert_eq!(
@@ -100,7 +116,7 @@ async fn a_workspace_in_memory_can_be_kept() {
 
 /// A busy machine can only lower the share, so this does not depend on speed.
 #[tokio::test]
-async fn processor_time_is_bounded() {
+pub(super) async fn processor_time_is_bounded() {
     let has_cgroup = start(config()).await.enforced().get("cgroup") != "none";
     let cpus = if has_cgroup { 0.2 } else { 1.0 };
     let sandbox = start(config().cpus(cpus)).await;

@@ -4,6 +4,7 @@ mod files;
 mod git;
 mod isolation;
 mod limits;
+mod nested;
 mod programs;
 mod syscalls;
 

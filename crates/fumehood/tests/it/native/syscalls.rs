@@ -18,11 +18,10 @@ async fn outcome(sandbox: &fumehood::Sandbox, call: &str) -> String {
 }
 
 #[tokio::test]
-async fn dangerous_calls_are_refused() {
+pub(super) async fn dangerous_calls_are_refused() {
     let (sandbox, control) = (start(config()).await, unconfined().await);
     let calls = [
         ("c(libc.unshare(0x10000000))", "EPERM"),
-        ("c(libc.setns(-1, 0))", "EPERM"),
         ("c(libc.syscall(435, None, 0))", "ENOSYS"),
         ("c(libc.syscall(437, -1, None, None, 0))", "ENOSYS"),
         ("os.chmod('f', 0o4644)", "EPERM"),

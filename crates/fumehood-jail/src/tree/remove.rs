@@ -49,7 +49,7 @@ pub fn remove(path: &Path) -> io::Result<()> {
 fn enter(parent: impl AsFd, name: CString) -> io::Result<(OwnedFd, Level)> {
     let handle = open_folder(parent, &name, OFlags::PATH)?;
     if fstat(&handle)?.st_mode & 0o700 != 0o700 {
-        chmod(format!("/proc/self/fd/{}", handle.as_raw_fd()), Mode::RWXU)?;
+        chmod_handle(&handle, Mode::RWXU)?;
     }
     let folder = open_folder(&handle, c".", OFlags::RDONLY)?;
     let mut pending = Vec::new();
@@ -66,6 +66,11 @@ fn enter(parent: impl AsFd, name: CString) -> io::Result<(OwnedFd, Level)> {
     }
     let level = Level { identity: identity(&folder)?, name, pending };
     Ok((folder, level))
+}
+
+/// `fchmod` refuses a descriptor that only names its file.
+pub(super) fn chmod_handle(handle: &OwnedFd, mode: Mode) -> rustix::io::Result<()> {
+    chmod(format!("/proc/self/fd/{}", handle.as_raw_fd()), mode)
 }
 
 fn open_folder(parent: impl AsFd, name: &CStr, access: OFlags) -> rustix::io::Result<OwnedFd> {

@@ -1,0 +1,127 @@
+//! Lets a process of the parent sandbox fork into this one.
+//!
+//! It gets a *door*: a socket on which one message waits. The first byte says whether there is a Landlock
+//! ruleset, and the rest is a seccomp program, if it needs another. The descriptors are its four streams,
+//! [`NAMESPACES`], that ruleset, and a file to write `0` to for each cgroup. It answers with the
+//! id of the process that has come in. That is a guest's word, so we look for ourselves.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::process::{Pid, Resource, getpid, getrlimit, prlimit};
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
+
+use super::exec::Walls;
+use super::nest::namespace;
+use super::processes::{self, Tags};
+use crate::seccomp::Filter;
+use crate::wire;
+
+const NAMESPACES: [&str; 7] = ["user", "mnt", "net", "ipc", "uts", "cgroup", "pid"];
+
+impl Walls {
+    /// What a newcomer lacks. It has the filter of a forkable interpreter already.
+    fn further_filter(&self) -> Option<&Filter> {
+        self.forkable.as_ref().map_or(Some(&self.filter), |filter| self.pinned.then_some(filter))
+    }
+
+    /// Returns our end of the door, and the newcomer's.
+    pub(super) fn open_door(&self, streams: &[OwnedFd]) -> io::Result<(OwnedFd, OwnedFd)> {
+        let places = NAMESPACES.map(namespace).into_iter().collect::<io::Result<Vec<_>>>()?;
+        let fds: Vec<_> = streams
+            .iter()
+            .chain(&places)
+            .chain(&self.ruleset)
+            .chain(&self.cgroups)
+            .map(AsFd::as_fd)
+            .collect();
+        let program = self.further_filter().into_iter().flatten().flat_map(|instruction| {
+            [
+                &instruction.code.to_ne_bytes()[..],
+                &[instruction.jt, instruction.jf],
+                &instruction.k.to_ne_bytes(),
+            ]
+            .concat()
+        });
+        let message: Vec<_> = [u8::from(self.ruleset.is_some())].into_iter().chain(program).collect();
+        let (ours, theirs) = wire::pair()?;
+        wire::send_raw(&ours, &message, &fds)?;
+        Ok((ours, theirs))
+    }
+
+    /// Reads who has come in, and gives it `tag` and our limits. One that is not as confined as our own
+    /// commands are is killed.
+    pub(super) fn receive(&self, door: &OwnedFd, tags: Tags, tag: u64) -> Result<Pid, String> {
+        let mut word = [0; 256];
+        let length = rustix::io::read(door, &mut word).unwrap_or(0);
+        let word = String::from_utf8_lossy(&word[..length]);
+        let claimed = word.parse().ok().filter(|&pid| pid > 1).and_then(Pid::from_raw);
+        let pid = claimed
+            .ok_or_else(|| if word.is_empty() { "it ended on the way".into() } else { word.into_owned() })?;
+        // One with two ids lies in a sandbox that is nested in this one.
+        let is_here =
+            |status: &String| status.lines().any(|line| line == format!("NSpid:\t{}", pid.as_raw_nonzero()));
+        let status =
+            processes::read(pid, "status").filter(|status| is_here(status) && tags.job_of(pid).is_none());
+        let status = status.ok_or("it named another process")?;
+        let target =
+            |pid: Pid, link: &str| fs::read_link(format!("/proc/{}/{link}", pid.as_raw_nonzero())).ok();
+        let shares = |link: &str| target(pid, link).is_some_and(|it| Some(it) == target(getpid(), link));
+        let is_inside = NAMESPACES.iter().all(|kind| shares(&format!("ns/{kind}")))
+            && processes::read(pid, "cgroup") == processes::read(getpid(), "cgroup");
+        let verdict = examine(&status, 1 + u64::from(self.further_filter().is_some()))
+            .and_then(|()| is_inside.then_some(()).ok_or("it is not wholly inside the new sandbox"))
+            .map_err(str::to_owned);
+        let limited = verdict
+            .and_then(|()| self.limit(pid, tag).map_err(|error| format!("it cannot be limited: {error}")));
+        limited
+            .map(|()| pid)
+            .inspect_err(|_| _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL))
+    }
+
+    fn limit(&self, pid: Pid, tag: u64) -> rustix::io::Result<()> {
+        prlimit(Some(pid), Resource::Nproc, getrlimit(Resource::Nproc))?;
+        if self.pinned {
+            sched_setaffinity(Some(pid), &sched_getaffinity(None)?)?;
+        }
+        processes::set_tag(Some(pid), tag)
+    }
+}
+
+/// Judges `/proc/PID/status`. Capabilities and filters belong to a thread, so there must be only one.
+fn examine(status: &str, filters: u64) -> Result<(), &'static str> {
+    let field = |name: &str, radix| {
+        let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"))?;
+        u64::from_str_radix(value, radix).ok()
+    };
+    if ["CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"].iter().any(|set| field(set, 16) != Some(0)) {
+        return Err("it kept a capability");
+    }
+    if field("NoNewPrivs", 10) != Some(1) || field("Seccomp_filters", 10) < Some(filters) {
+        return Err("it lacks the system call filter");
+    }
+    (field("Threads", 10) == Some(1)).then_some(()).ok_or("it has started a thread")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::examine;
+
+    const CONFINED: &str = "Name:\tpython\nThreads:\t1\nCapInh:\t00\nCapPrm:\t00\nCapEff:\t00\nCapBnd:\t00\nCapAmb:\t00\n\
+                            NoNewPrivs:\t1\nSeccomp:\t2\nSeccomp_filters:\t2\n";
+
+    #[test]
+    fn a_newcomer_must_show_every_sign_of_confinement() {
+        assert_eq!(examine(CONFINED, 2), Ok(()));
+        assert!(examine(CONFINED, 3).is_err());
+        for (good, bad) in [
+            ("CapPrm:\t00", "CapPrm:\t20"),
+            ("CapBnd:\t00", "CapBnd:\t01"),
+            ("Threads:\t1", "Threads:\t2"),
+            ("NoNewPrivs:\t1\n", ""),
+        ] {
+            assert!(examine(&CONFINED.replace(good, bad), 2).is_err(), "{bad}");
+        }
+    }
+}

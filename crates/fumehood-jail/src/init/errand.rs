@@ -1,0 +1,36 @@
+//! Long work on the guest's files. A child of init does it, with the guest's view and rights.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use serde::Serialize;
+
+use crate::failure::{Context, Result, Stage};
+use crate::sys::Solo;
+use crate::tree::archive::Wanted;
+use crate::wire;
+
+/// Answers on `reply` with the outcome of `work`, which stops early if the owner closes that socket.
+pub(super) fn run<T: Serialize>(
+    solo: Solo,
+    step: &str,
+    reply: OwnedFd,
+    archive: OwnedFd,
+    work: impl FnOnce(&File, Wanted) -> io::Result<T>,
+) {
+    let wanted = || match rustix::net::recv(&reply, &mut [0], RecvFlags::DONTWAIT) {
+        Err(Errno::AGAIN) => Ok(()),
+        _ => Err(io::ErrorKind::Interrupted.into()),
+    };
+    let child = || {
+        let alone = solo.close_others(&[reply.as_raw_fd(), archive.as_raw_fd()]);
+        let outcome = alone.and_then(|()| work(&archive.into(), &wanted));
+        i32::from(wire::send(&reply, &outcome.step(step), &[]).is_err())
+    };
+    if let Err(failure) = solo.fork(child).at(Stage::Fork, step) {
+        wire::send(&reply, &Result::<T>::Err(failure), &[]).ok();
+    }
+}

@@ -1,0 +1,70 @@
+//! A second wall behind the mounts.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use landlock::{
+    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, LandlockStatus, PathBeneath, PathFd,
+    Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
+};
+
+use crate::Plan;
+
+/// The newest Landlock that these rules were written for. An older kernel enforces the part that it knows.
+const LANDLOCK: ABI = ABI::V9;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Without the one right that this lacks, a guest still reaches its own sockets, but none that the host has made.
+fn writing() -> BitFlags<AccessFs> {
+    AccessFs::from_all(LANDLOCK) & !AccessFs::ResolveUnix
+}
+
+/// Restricts this process, and returns the ABI in force. If it is forkable, the mounts alone say where it may write.
+pub(super) fn restrict(plan: &Plan) -> io::Result<Option<u32>> {
+    if !supports_rename() {
+        return Ok(None);
+    }
+    let restricted = || -> Result<_> {
+        let handled = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK))?;
+        let rules = handled.scope(Scope::from_all(LANDLOCK))?.create()?;
+        let rules = match plan.forkable {
+            true => rules.add_rule(PathBeneath::new(PathFd::new("/")?, writing()))?,
+            false => allow(rules, plan)?,
+        };
+        Ok(rules.restrict_self()?)
+    };
+    let status = restricted().map_err(io::Error::other)?;
+    Ok(match status.landlock {
+        LandlockStatus::Available { effective_abi, .. } if status.ruleset != RulesetStatus::NotEnforced => {
+            Some(effective_abi.min(LANDLOCK) as u32)
+        }
+        _ => None,
+    })
+}
+
+/// The rules on paths, for a process that has inherited the rest. Signals and sockets are left to that first
+/// layer, so they work between processes that have each applied this one.
+pub(super) fn second_layer(plan: &Plan) -> io::Result<OwnedFd> {
+    let made = || -> Result<_> { allow(Ruleset::default().handle_access(writing())?.create()?, plan) };
+    Option::from(made().map_err(io::Error::other)?).ok_or_else(|| io::ErrorKind::Unsupported.into())
+}
+
+fn allow(mut rules: RulesetCreated, plan: &Plan) -> Result<RulesetCreated> {
+    rules = rules.add_rule(PathBeneath::new(PathFd::new("/")?, AccessFs::from_read(LANDLOCK)))?;
+    for entry in plan.root.iter().filter(|entry| entry.node.is_writable()) {
+        match PathFd::new(&entry.path) {
+            Ok(path) => rules = rules.add_rule(PathBeneath::new(path, writing()))?,
+            // It lies beneath something hidden.
+            Err(_) if !entry.path.exists() => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(rules)
+}
+
+/// The first Landlock (Linux 5.13 to 5.18) refuses every rename between folders, which breaks git,
+/// pip and compilers. There the mounts stand alone, and the report says so.
+fn supports_rename() -> bool {
+    Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(AccessFs::Refer).is_ok()
+}

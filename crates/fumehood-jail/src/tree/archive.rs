@@ -1,0 +1,188 @@
+//! Folders as one stream, which is the body of a snapshot.
+//!
+//! Each step is a little-endian `u32` length and the step in postcard's encoding, and a `Data` step's bytes
+//! follow it. Each part is a folder at the top, under its name. A last `Leave` ends the stream.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+use super::{Attributes, Omit, Planter, Sink, Step, Walker};
+use crate::protocol::{Part, Unreadable};
+
+/// A step holds at most a name and a path.
+const MAX_STEP: usize = 8 << 10;
+
+/// Fails once the work is no longer wanted.
+pub(crate) type Wanted<'a> = &'a dyn Fn() -> io::Result<()>;
+
+struct Packer<'a>(&'a File, Wanted<'a>);
+
+impl Sink for Packer<'_> {
+    fn take(&mut self, step: Step, data: Option<&File>) -> io::Result<()> {
+        let Self(archive, wanted) = self;
+        wanted()?;
+        let encoded = postcard::to_stdvec(&step).map_err(io::Error::other)?;
+        archive.write_all(&[&(encoded.len() as u32).to_le_bytes()[..], &encoded].concat())?;
+        if let (Step::Data { length, .. }, Some(data)) = (step, data)
+            && io::copy(&mut data.take(length), archive)? < length
+        {
+            return Err(io::Error::other("a file shrank while it was read"));
+        }
+        Ok(())
+    }
+}
+
+fn open(folder: &Path) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::openat2(
+        CWD,
+        folder,
+        OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )
+}
+
+/// Writes those of the `parts` that exist.
+pub(crate) fn pack(
+    archive: &File,
+    parts: &[Part],
+    omit: &[PathBuf],
+    wanted: Wanted,
+) -> io::Result<Unreadable> {
+    let (mut packer, mut unreadable) = (Packer(archive, wanted), Unreadable::default());
+    for Part { name, path } in parts {
+        let folder = match open(path) {
+            Err(Errno::NOENT) => continue,
+            opened => opened?,
+        };
+        packer
+            .take(Step::Enter(CString::new(&**name)?, Attributes { mode: 0o700, modified: (0, 0) }), None)?;
+        Walker::new(&mut packer, Omit { top: path, paths: omit, hollow: false }, &mut unreadable)
+            .walk(folder)?;
+        packer.take(Step::Leave, None)?;
+    }
+    packer.take(Step::Leave, None).map(|()| unreadable)
+}
+
+fn read_step(mut archive: &File) -> io::Result<Step> {
+    let (mut length, mut encoded) = ([0; 4], [0; MAX_STEP]);
+    archive.read_exact(&mut length)?;
+    let encoded = encoded.get_mut(..u32::from_le_bytes(length) as usize).ok_or(io::ErrorKind::InvalidData)?;
+    archive.read_exact(encoded)?;
+    postcard::from_bytes(encoded).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+/// Fills the folders of `parts`, and returns the names of the stored parts that held something and have no place.
+pub(crate) fn unpack(mut archive: &File, parts: &[Part], wanted: Wanted) -> io::Result<Vec<String>> {
+    let mut placeless = Vec::new();
+    loop {
+        let name = match read_step(archive)? {
+            Step::Enter(name, _) => name.to_string_lossy().into_owned(),
+            Step::Leave => return Ok(placeless),
+            _ => return Err(io::ErrorKind::InvalidData.into()),
+        };
+        if let Some(part) = parts.iter().find(|part| part.name == name) {
+            let mut planter = Planter::new(open(&part.path)?);
+            loop {
+                wanted()?;
+                match read_step(archive)? {
+                    Step::Leave if planter.depth() == 0 => break planter.finish()?,
+                    step => planter.take(step, Some(archive))?,
+                }
+            }
+            continue;
+        }
+        let (mut depth, mut has_files) = (1usize, false);
+        while depth > 0 {
+            match read_step(archive)? {
+                Step::Enter(..) => depth += 1,
+                Step::Leave => depth -= 1,
+                Step::Data { length, .. } => {
+                    archive.seek_relative(length.try_into().or(Err(io::ErrorKind::InvalidData))?)?;
+                }
+                _ => has_files = true,
+            }
+        }
+        placeless.extend((has_files && placeless.len() < 16).then_some(name));
+    }
+}
+
+/// Says what an error of [`unpack`]'s means.
+pub(crate) fn explain(error: io::Error) -> io::Error {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => io::Error::other("the snapshot's file has been cut short"),
+        io::ErrorKind::InvalidData => io::Error::other(format!("the snapshot's file is damaged: {error}")),
+        _ => error,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const NOW: Attributes = Attributes { mode: 0o755, modified: (0, 0) };
+
+    /// Unpacks into `top/inner`, and says whether that worked and what `top` then holds.
+    fn unpacked(bytes: &[u8]) -> (bool, usize) {
+        let (top, mut archive) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
+        let path = top.path().canonicalize().unwrap().join("inner");
+        std::fs::create_dir(&path).unwrap();
+        archive.write_all(bytes).unwrap();
+        archive.rewind().unwrap();
+        let worked = unpack(&archive, &[Part { name: "p".into(), path }], &|| Ok(())).is_ok();
+        let beside = top.path().read_dir().unwrap().count();
+        crate::tree::remove(top.path()).unwrap();
+        (worked, beside)
+    }
+
+    fn stored(steps: Vec<Step>) -> Vec<u8> {
+        let mut archive = tempfile::tempfile().unwrap();
+        let steps =
+            [Step::Enter(c"p".into(), NOW)].into_iter().chain(steps).chain([Step::Leave, Step::Leave]);
+        steps.for_each(|step| Packer(&archive, &|| Ok(())).take(step, None).unwrap());
+        let mut bytes = Vec::new();
+        archive.rewind().and_then(|()| archive.read_to_end(&mut bytes)).unwrap();
+        bytes
+    }
+
+    #[test]
+    fn no_stored_step_leads_out_of_the_folder() {
+        let (up, file) =
+            (|| Step::Symlink(c"up".into(), NOW, c"..".into()), || Step::File(c"f".into(), NOW, 0));
+        assert_eq!(unpacked(&stored(vec![up(), file()])), (true, 1));
+        for steps in [
+            vec![Step::File(c"../f".into(), NOW, 0)],
+            vec![Step::Enter(c"..".into(), NOW), file(), Step::Leave],
+            vec![up(), Step::Enter(c"up".into(), NOW), file(), Step::Leave],
+            vec![up(), file(), Step::HardLink(c"g".into(), c"up/inner/f".into())],
+        ] {
+            assert_eq!(unpacked(&stored(steps)), (false, 1));
+        }
+    }
+
+    #[test]
+    fn a_stream_that_is_cut_anywhere_is_an_error() {
+        let whole = stored(vec![Step::Enter(c"d".into(), NOW), Step::Fifo(c"f".into(), NOW), Step::Leave]);
+        assert!(unpacked(&whole).0);
+        assert!((0..whole.len()).all(|cut| !unpacked(&whole[..cut]).0));
+    }
+
+    proptest! {
+        #[test]
+        fn a_damaged_stream_makes_nothing_outside(damage in prop::collection::vec((0..80usize, any::<u8>()), 1..4)) {
+            let steps = vec![Step::Enter(c"dd".into(), NOW), Step::File(c"ff".into(), NOW, 0), Step::Leave];
+            let mut bytes = stored(steps);
+            let length = bytes.len();
+            damage.into_iter().for_each(|(at, byte)| bytes[at % length] = byte);
+            prop_assert_eq!(unpacked(&bytes).1, 1);
+        }
+    }
+}

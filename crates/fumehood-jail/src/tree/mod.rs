@@ -1,0 +1,68 @@
+//! Copies, stores and removes folders that a guest has filled. Nothing here follows a link.
+//!
+//! A folder is read as a series of steps, and the same steps make it again. A copy joins the two
+//! directly, and an archive holds the steps in between.
+
+pub(crate) mod archive;
+mod plant;
+mod remove;
+mod walk;
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use serde::{Deserialize, Serialize};
+
+use self::plant::Planter;
+pub use self::remove::remove;
+pub(crate) use self::walk::Omit;
+use self::walk::Walker;
+use crate::protocol::Unreadable;
+
+/// Each level holds a descriptor on either side.
+const MAX_DEPTH: usize = 256;
+
+/// Snapshots store these, so a variant may be added at the end and none may change.
+#[derive(Debug, Serialize, Deserialize)]
+enum Step {
+    /// A folder. The steps up to its `Leave` lie in it.
+    Enter(CString, Attributes),
+    Leave,
+    /// A regular file of this length. It is all hole, but for the `Data` that follow.
+    File(CString, Attributes, u64),
+    /// So many bytes of the last file, which come with the step.
+    Data {
+        offset: u64,
+        length: u64,
+    },
+    Symlink(CString, Attributes, CString),
+    /// Another name for the file at this path from the top.
+    HardLink(CString, CString),
+    Fifo(CString, Attributes),
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+struct Attributes {
+    /// The permission bits and the sticky bit. Set-id bits would be real on the host.
+    mode: u32,
+    /// Seconds and nanoseconds since the epoch.
+    modified: (i64, u32),
+}
+
+trait Sink {
+    /// For [`Step::Data`], `data` is positioned at its bytes.
+    fn take(&mut self, step: Step, data: Option<&File>) -> io::Result<()>;
+}
+
+/// Copies what is in the folder `from` into the folder `to`. Where the file system can, they share blocks.
+pub(crate) fn copy(from: OwnedFd, to: OwnedFd, omit: Omit, unreadable: &mut Unreadable) -> io::Result<()> {
+    let mut planter = Planter::new(to);
+    Walker::new(&mut planter, omit, unreadable).walk(from)?;
+    planter.finish()
+}
+
+fn too_deep() -> io::Error {
+    io::Error::other(format!("it has folders more than {MAX_DEPTH} deep"))
+}

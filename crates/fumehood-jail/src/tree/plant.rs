@@ -1,0 +1,113 @@
+//! Makes a folder's contents from steps.
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT};
+use rustix::io::Errno;
+
+use super::{Attributes, MAX_DEPTH, Sink, Step};
+
+pub(super) struct Planter {
+    top: OwnedFd,
+    /// Those that have been entered, and the file that is being filled. Each gets its attributes when it is
+    /// done, since its mode may shut us out and each write changes its time.
+    folders: Vec<(OwnedFd, Attributes)>,
+    file: Option<(File, Attributes)>,
+}
+
+impl Attributes {
+    fn times(self) -> Timestamps {
+        let (tv_sec, nanoseconds) = self.modified;
+        Timestamps {
+            last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+            last_modification: Timespec { tv_sec, tv_nsec: nanoseconds.min(999_999_999).into() },
+        }
+    }
+
+    fn apply(self, to: impl std::os::fd::AsFd) -> io::Result<()> {
+        fs::futimens(&to, &self.times())?;
+        Ok(fs::fchmod(&to, Mode::from_raw_mode(self.mode & 0o1777))?)
+    }
+}
+
+fn invalid(cause: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause)
+}
+
+/// A stored name may have been tampered with.
+fn plain(name: &CStr) -> io::Result<&CStr> {
+    let is_path = name.to_bytes().contains(&b'/') || [c"", c".", c".."].contains(&name);
+    if is_path { Err(invalid("a name in it is a path")) } else { Ok(name) }
+}
+
+impl Planter {
+    pub(super) fn new(top: OwnedFd) -> Self {
+        Self { top, folders: Vec::new(), file: None }
+    }
+
+    pub(super) fn depth(&self) -> usize {
+        self.folders.len()
+    }
+
+    pub(super) fn finish(&mut self) -> io::Result<()> {
+        self.file.take().map_or(Ok(()), |(file, attributes)| attributes.apply(file))
+    }
+}
+
+impl Sink for Planter {
+    fn take(&mut self, step: Step, data: Option<&File>) -> io::Result<()> {
+        if !matches!(step, Step::Data { .. }) {
+            self.finish()?;
+        }
+        let here = self.folders.last().map_or(&self.top, |(folder, _)| folder);
+        let fresh = OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        match step {
+            Step::Enter(..) if self.folders.len() >= MAX_DEPTH => return Err(super::too_deep()),
+            Step::Enter(name, attributes) => {
+                // The folders on the way to a mount are there already.
+                match fs::mkdirat(here, plain(&name)?, Mode::RWXU) {
+                    Ok(()) | Err(Errno::EXIST) => {}
+                    Err(error) => return Err(error.into()),
+                }
+                let folder = fs::openat(here, &name, fresh | OFlags::DIRECTORY, Mode::empty())?;
+                self.folders.push((folder, attributes));
+            }
+            Step::Leave => {
+                let (folder, attributes) =
+                    self.folders.pop().ok_or_else(|| invalid("a folder ends twice"))?;
+                attributes.apply(folder)?;
+            }
+            Step::File(name, attributes, size) => {
+                let flags = fresh | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+                let file = File::from(fs::openat(here, plain(&name)?, flags, Mode::RUSR | Mode::WUSR)?);
+                file.set_len(size)?;
+                self.file = Some((file, attributes));
+            }
+            Step::Data { offset, length } => {
+                let ((file, _), data) =
+                    self.file.as_mut().zip(data).ok_or_else(|| invalid("data has no file"))?;
+                file.seek(SeekFrom::Start(offset))?;
+                if io::copy(&mut data.take(length), file)? < length {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+            }
+            Step::Symlink(name, attributes, target) => {
+                fs::symlinkat(&target, here, plain(&name)?)?;
+                fs::utimensat(here, &name, &attributes.times(), AtFlags::SYMLINK_NOFOLLOW)?;
+            }
+            Step::HardLink(name, first) => {
+                let beneath = fs::ResolveFlags::BENEATH | fs::ResolveFlags::NO_SYMLINKS;
+                fs::openat2(&self.top, &first, fresh | OFlags::PATH, Mode::empty(), beneath)?;
+                fs::linkat(&self.top, &first, here, plain(&name)?, AtFlags::empty())?;
+            }
+            Step::Fifo(name, attributes) => {
+                fs::mknodat(here, plain(&name)?, FileType::Fifo, Mode::RUSR, 0)?;
+                attributes.apply(fs::openat(here, &name, fresh | OFlags::NONBLOCK, Mode::empty())?)?;
+            }
+        }
+        Ok(())
+    }
+}

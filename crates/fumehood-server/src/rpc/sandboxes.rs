@@ -1,0 +1,125 @@
+//! The sandboxes of one connection, and the calls that begin and end them. The client chooses the key that each
+//! goes by, so it can clean up after a call whose answer it never waited for.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use fumehood::{Sandbox, SandboxConfigBuilder, SandboxConfigData, Snapshot};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::callbacks::{Callbacks, Policy, Questions, ToolSpec};
+use super::calls::Open;
+use super::frame::Frame;
+use super::reply::{self, Result, closed, parse};
+use crate::lock;
+
+pub(super) type Served = Sandbox<Option<Policy>>;
+
+#[derive(Deserialize)]
+#[serde(tag = "method", rename_all = "snake_case")]
+enum Method {
+    Create {
+        hooks: Hooks,
+    },
+    Fork {
+        keys: Vec<u64>,
+    },
+    Destroy,
+    /// These two go by the key of the first sandbox of a family, and work while any of it is left.
+    NextQuestion,
+    Answer {
+        question: u64,
+        error: Option<String>,
+    },
+    ListSnapshots,
+    DeleteSnapshot {
+        snapshot: String,
+    },
+    #[serde(other)]
+    Other,
+}
+
+/// The client's own code.
+#[derive(Deserialize)]
+struct Hooks {
+    tools: Vec<ToolSpec>,
+    /// Which of its functions is the network policy, if one is.
+    policy: Option<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Sandboxes {
+    open: Mutex<HashMap<u64, Arc<Open>>>,
+    questions: Mutex<HashMap<u64, Arc<Questions>>>,
+}
+
+impl Sandboxes {
+    pub(super) async fn answer(&self, id: u64, Frame { mut head, body }: Frame) -> Result {
+        let key = head["sandbox"].as_u64().unwrap_or_default();
+        let questions = || lock(&self.questions).get(&key).cloned().map_or_else(closed, Ok);
+        match parse(&head)? {
+            Method::Create { hooks } => {
+                return self.create(key, parse(&head["settings"].take())?, hooks, body).await;
+            }
+            Method::Fork { keys } => {
+                let parent = self.get(key)?;
+                let forks = keys.iter().zip(parent.sandbox.fork_many(keys.len()).await?);
+                let facts = forks.map(|(&key, fork)| self.add(key, fork, parent.callbacks.for_fork()));
+                return Ok(facts.collect::<Value>().into());
+            }
+            Method::Destroy => {
+                let open = lock(&self.open).remove(&key);
+                if let Some(open) = open {
+                    open.sandbox.destroy().await?;
+                }
+            }
+            Method::NextQuestion => return Ok(questions()?.next().await.into()),
+            Method::Answer { question, error } => {
+                let result = || {
+                    serde_json::from_slice(&body).map_err(|error| format!("the result is not JSON: {error}"))
+                };
+                questions()?.answer(question, error.map_or_else(result, Err));
+            }
+            Method::ListSnapshots => {
+                return Ok(Snapshot::list()?.iter().map(reply::snapshot).collect::<Value>().into());
+            }
+            Method::DeleteSnapshot { snapshot } => {
+                _ = Snapshot::find(&snapshot).ok().map(|found| found.delete()).transpose()?
+            }
+            Method::Other => return self.get(key)?.answer(id, parse(&head)?, body).await,
+        }
+        Ok(Value::Null.into())
+    }
+
+    fn get(&self, key: u64) -> Result<Arc<Open>> {
+        lock(&self.open).get(&key).cloned().map_or_else(closed, Ok)
+    }
+
+    /// Returns what the client keeps of it.
+    fn add(&self, key: u64, sandbox: Served, callbacks: Callbacks) -> Value {
+        let facts = reply::facts(&sandbox);
+        lock(&self.open).insert(key, Arc::new(Open::new(sandbox, callbacks)));
+        facts
+    }
+
+    async fn create(
+        &self,
+        key: u64,
+        settings: SandboxConfigData,
+        Hooks { tools, policy }: Hooks,
+        namespace: Vec<u8>,
+    ) -> Result {
+        let (callbacks, questions) = Callbacks::new();
+        let builder = tools
+            .into_iter()
+            .fold(SandboxConfigBuilder::from(settings), |builder, tool| builder.tool(callbacks.tool(tool)));
+        let builder = if namespace.is_empty() { builder } else { builder.namespace(namespace) };
+        let builder = builder.network(policy.map(|index| callbacks.policy(index)));
+        let sandbox = Sandbox::with_config(builder.build()?).await?;
+        let mut families = lock(&self.questions);
+        families.retain(|_, questions| !questions.have_ended());
+        families.insert(key, questions);
+        Ok(self.add(key, sandbox, callbacks).into())
+    }
+}

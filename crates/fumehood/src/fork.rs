@@ -1,0 +1,104 @@
+//! Copies a live sandbox: its files, and its Python interpreters with their variables.
+
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+
+use crate::core::Core;
+use crate::interpreter::{Interpreters, Worker};
+use crate::{Capability, Error, Result};
+
+const STEP: &str = "fork the sandbox";
+const MOST: usize = 1000;
+/// More would only queue in the kernel, and each on its way takes a few of the parent's processes.
+const AT_ONCE: usize = 4;
+
+pub(crate) async fn fork(
+    parent: &Arc<Core>,
+    interpreters: &Interpreters,
+    count: usize,
+) -> Result<Vec<Interpreters>> {
+    check(parent, count)?;
+    let (loans, mut warnings) = interpreters.borrow_python().await;
+    let frozen = parent.copies(STEP)?.freeze().await?;
+    if !frozen.programs.is_empty() {
+        warnings.push(format!(
+            "These processes were not copied from the parent: {}.",
+            frozen.programs.join(", ")
+        ));
+    }
+    let start = |_| {
+        let parent = parent.clone();
+        async move { parent.fork().await }
+    };
+    let cores = each(0..count, start).await?;
+    drop(frozen);
+
+    let donors: Arc<[_]> = loans.iter().map(|(name, loan)| (name.clone(), loan.donor())).collect();
+    let fill = |mut core: Core| {
+        let (donors, warnings) = (donors.clone(), warnings.clone());
+        async move {
+            let mut workers = Vec::new();
+            core.facts.warnings.extend(warnings.iter().map(|text| crate::escape_controls(text).into_owned()));
+            for (name, donor) in donors.iter() {
+                let (worker, warnings) = Worker::fork(&core, &**donor).await?;
+                core.facts.warnings.extend(warnings);
+                workers.push((name.clone(), worker));
+            }
+            Ok(Interpreters::with_python(Arc::new(core), workers))
+        }
+    };
+    each(cores, fill).await
+}
+
+fn check(parent: &Core, count: usize) -> Result<()> {
+    parent.check_open(STEP)?;
+    if !parent.provider.can(Capability::Fork) {
+        let cause = format!("the {} provider has no way to", parent.provider.name());
+        return Err(Error::unsupported(STEP, cause, "use the native provider, or take a snapshot"));
+    }
+    if !parent.config.forkable() {
+        return Err(Error::unsupported(STEP, "it was not started as forkable", "set forkable to true"));
+    }
+    if let Some(path) = parent.config.write().first() {
+        let cause = format!("it and its forks would all write {}", path.display());
+        return Err(Error::unsupported(STEP, cause, "leave write out, and keep such files in the workspace"));
+    }
+    if count > MOST {
+        return Err(Error::config(
+            format_args!("make {count} forks"),
+            format_args!("one call makes at most {MOST}"),
+            "make fewer",
+        ));
+    }
+    Ok(())
+}
+
+/// Does `work` for a few items at a time. After an error, all that was made is dropped.
+async fn each<I, T: Send + 'static, F>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> F,
+) -> Result<Vec<T>>
+where
+    F: Future<Output = Result<T>> + Send + 'static,
+{
+    let (turns, mut tasks, mut done) = (Arc::new(Semaphore::new(AT_ONCE)), JoinSet::new(), Vec::new());
+    for item in items {
+        let (turns, work) = (turns.clone(), work(item));
+        tasks.spawn(async move {
+            let _turn = turns.acquire().await;
+            work.await
+        });
+    }
+    while let Some(outcome) = tasks.join_next().await {
+        match outcome.map_err(|error| Error::provider(STEP, error)).flatten() {
+            Ok(made) => done.push(made),
+            Err(error) => {
+                tasks.shutdown().await;
+                return Err(error);
+            }
+        }
+    }
+    Ok(done)
+}

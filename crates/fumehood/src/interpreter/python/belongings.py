@@ -1,0 +1,142 @@
+"""All that a fork would otherwise share with its parent: descriptors, mappings and the working directory."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import stat
+from fcntl import F_GETFL, fcntl
+from mmap import MAP_ANONYMOUS, MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE
+from typing import Any, NamedTuple
+
+from .copying import read_own
+from .descriptors import identity
+
+MAP_FIXED, MREMAP_TO = 0x10, 3
+SHARED = re.compile(rb"^(\w+)-(\w+) (...)s (\w+) \S+ (\d+) *(.*)$", re.MULTILINE)
+SQLITE = b"SQLite format 3\0"
+DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random")
+
+
+class Descriptor(NamedTuple):
+    fd: int
+    path: str
+    status: os.stat_result
+    is_named: bool
+    """Whether its path leads to it."""
+
+
+class Mapping(NamedTuple):
+    address: int
+    length: int
+    protection: int
+    offset: int
+    inode: int
+    path: str | None
+
+
+class Belongings:
+    """Taken stock of in the parent's sandbox, and moved once inside the new one."""
+
+    def __init__(self, libc: Any, ignore: set[int]) -> None:
+        self._libc = libc
+        libc.mmap.restype = libc.mremap.restype = ctypes.c_ssize_t
+        numbers = (int(name) for name in os.listdir("/proc/self/fd"))
+        self._descriptors = [found for fd in numbers if fd not in ignore and (found := _describe(fd))]
+        self._mappings = [_mapping(*fields) for fields in SHARED.findall(read_own("maps"))]
+        self._folder = os.readlink("/proc/self/cwd")
+        opened = {it.status.st_ino: it.path for it in self._descriptors if stat.S_ISREG(it.status.st_mode)}
+        for mapping in self._mappings:
+            if mapping.protection & PROT_WRITE and (path := mapping.path or opened.get(mapping.inode)):
+                raise ValueError(
+                    f"it has a writable shared mapping of {path[-100:]}\nclose that mmap, memmap or database first"
+                )
+
+    def move(self, old: list[int], new: list[int]) -> dict[int, str]:
+        """Whatever led where one of `old` does now leads to its `new`. Returns those that lead nowhere."""
+        heirs = {identity(os.fstat(fd)): heir for fd, heir in zip(old, new)}
+        closed = {}
+        for held in self._descriptors:
+            if (heir := heirs.get(identity(held.status))) is not None and held.path != os.devnull:
+                os.dup2(heir, held.fd, os.get_inheritable(held.fd))
+                continue
+            try:
+                twin = _twin(held)
+            except OSError:
+                # Closing it would let the number be reused, under an object that still writes to it.
+                twin, closed[held.fd] = os.open(os.devnull, os.O_PATH), held.path
+            os.dup2(twin, held.fd, os.get_inheritable(held.fd))
+            os.close(twin)
+        for mapping in self._mappings:
+            self._remap(mapping)
+        with contextlib.suppress(OSError):
+            os.chdir(self._folder)
+        return closed
+
+    def _remap(self, mapping: Mapping) -> None:
+        wide, libc = ctypes.c_size_t, self._libc
+        address, length = wide(mapping.address), wide(mapping.length)
+        if mapping.path is not None:
+            with open(mapping.path, "rb", 0) as file:
+                done = libc.mmap(
+                    address,
+                    length,
+                    mapping.protection,
+                    MAP_SHARED | MAP_FIXED,
+                    file.fileno(),
+                    wide(mapping.offset),
+                )
+        else:
+            # It has no name, so it is memory that only relatives share: a lock of multiprocessing's, say.
+            done = copy = libc.mmap(
+                None, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, wide(0)
+            )
+            if copy != -1:
+                ctypes.memmove(copy, mapping.address, mapping.length if mapping.protection & PROT_READ else 0)
+                libc.mprotect(wide(copy), length, mapping.protection)
+                done = libc.mremap(wide(copy), length, length, MREMAP_TO, address)
+        if done == -1:
+            raise OSError(ctypes.get_errno(), "a shared mapping cannot be copied")
+
+
+def _describe(fd: int) -> Descriptor | None:
+    try:
+        path, status = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
+    except OSError:
+        return None  # The listing's own.
+    return Descriptor(fd, path, status, path.startswith("/") and status.st_nlink > 0)
+
+
+def _mapping(start: bytes, end: bytes, rights: bytes, offset: bytes, inode: bytes, path: bytes) -> Mapping:
+    protection = sum(
+        bit for bit, letter in zip((PROT_READ, PROT_WRITE, PROT_EXEC), rights) if letter != ord("-")
+    )
+    name = os.fsdecode(path) if path.startswith(b"/") and not path.endswith(b" (deleted)") else None
+    return Mapping(
+        int(start, 16), int(end, 16) - int(start, 16), protection, int(offset, 16), int(inode), name
+    )
+
+
+def _twin(held: Descriptor) -> int:
+    """The new sandbox's copy of the file, opened in the same way and at the same place."""
+    flags, is_file = fcntl(held.fd, F_GETFL), stat.S_ISREG(held.status.st_mode)
+    # SQLite refuses to write once its file is another inode, so the warning to open it again is due.
+    if is_file and flags & os.O_ACCMODE == os.O_RDWR and os.pread(held.fd, len(SQLITE), 0) == SQLITE:
+        raise OSError
+    if held.is_named and (is_file or stat.S_ISDIR(held.status.st_mode) or held.path in DEVICES):
+        twin = os.open(held.path, flags & ~(os.O_TMPFILE & ~os.O_DIRECTORY))
+    elif is_file and flags & os.O_ACCMODE != os.O_WRONLY:
+        twin = os.memfd_create("copy")
+        try:
+            while os.sendfile(twin, held.fd, os.lseek(twin, 0, os.SEEK_CUR), 1 << 30):
+                pass
+        except OSError:
+            os.close(twin)
+            raise
+    else:
+        raise OSError
+    if is_file and not flags & os.O_PATH:
+        os.lseek(twin, os.lseek(held.fd, 0, os.SEEK_CUR), os.SEEK_SET)
+    return twin

@@ -1,0 +1,86 @@
+//! Snapshots and forks, as init offers them.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use async_trait::async_trait;
+use fumehood_jail::plan::Node;
+use fumehood_jail::protocol::{Request, Streams, Unreadable};
+use fumehood_jail::{Failure, Stage};
+use serde::de::DeserializeOwned;
+
+use super::Supervised;
+use crate::backend::{Copies, Frozen, Nesting, Process};
+use crate::providers::{Started, native};
+use crate::{Error, Result};
+
+/// The warning for what a copy has left out.
+pub(in super::super) fn left_out(Unreadable { count, first }: &Unreadable) -> Option<String> {
+    let first = Path::new(first.as_ref()?).display();
+    Some(format!("{count} files that the guest cannot read were left out, such as {first}."))
+}
+
+impl Supervised {
+    async fn errand<T: DeserializeOwned>(&self, step: &str, request: &Request, archive: &File) -> Result<T> {
+        match self.ask_with::<Result<T, Failure>>(step, request, Some(archive.as_fd())).await?.0 {
+            Err(Failure { stage: Stage::Fork, .. }) => Err(Error::no_room(step)),
+            outcome => outcome.map_err(|failure| Error::provider(failure.step, failure.cause)),
+        }
+    }
+}
+
+#[async_trait]
+impl Copies for Supervised {
+    async fn freeze(&self) -> Result<Frozen> {
+        let (programs, _, hold) = self.ask("hold the sandbox still", &Request::Freeze).await?;
+        Ok(Frozen { programs, _hold: Box::new(hold) })
+    }
+
+    fn parts(&self) -> Vec<String> {
+        self.parts.iter().map(|part| part.name.clone()).collect()
+    }
+
+    fn remove_at_end(&self, path: &Path) -> Result<()> {
+        self.init("take a snapshot")?.lease.remove_at_end(path)
+    }
+
+    async fn pack(&self, archive: &File) -> Result<Vec<String>> {
+        // What the plan put there is the policy's, and not the guest's.
+        let planned = self
+            .plan
+            .iter()
+            .flat_map(|plan| &plan.root)
+            .filter(|entry| !matches!(entry.node, Node::Pin | Node::Seal));
+        let request =
+            Request::Pack(self.parts.clone(), planned.map(|entry| entry.path.clone().into()).collect());
+        Ok(left_out(&self.errand("take a snapshot", &request, archive).await?).into_iter().collect())
+    }
+
+    async fn unpack(&self, archive: &File) -> Result<Vec<String>> {
+        let placeless: Vec<String> =
+            self.errand("restore a snapshot", &Request::Unpack(self.parts.clone()), archive).await?;
+        let warning = |part| {
+            format!(
+                "The snapshot's {part} folder was not restored, because this sandbox has none of its own."
+            )
+        };
+        Ok(placeless.into_iter().map(warning).collect())
+    }
+
+    async fn nest(&self, id: &str, nesting: Nesting<'_>) -> Result<Started> {
+        native::nest(self, id, nesting).await
+    }
+
+    async fn admit(&self) -> Result<(Process, OwnedFd)> {
+        let (step, streams) = ("let an interpreter in", Streams::Pipes { stdin: false, stderr: true });
+        let (mut fds, job) =
+            self.start_job(step, &Request::Admit).await?.ok_or_else(|| Error::no_room(step))?;
+        let door = fds.pop().ok_or_else(|| Error::provider(step, "init gave no way in"))?;
+        Ok((
+            super::process::assemble(job, fds, streams, true)
+                .map_err(|error| Error::provider(step, error))?,
+            door,
+        ))
+    }
+}
