@@ -101,7 +101,44 @@ pub struct Limits {
     pub ask_systemd: bool,
 }
 
+/// The part of a root that is the same for most sandboxes, and so can be built before one is asked for.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Groundwork {
+    pub(crate) hostname: String,
+    pub(crate) scratch: u64,
+    pub(crate) entries: Vec<Entry>,
+}
+
 impl Plan {
+    /// The system's parts and what is generated, but for what lies beneath something that is mounted later.
+    pub(crate) fn groundwork(&self) -> Groundwork {
+        let is_early = |entry: &&Entry| {
+            use Node::{File, Host, Link, Script};
+            matches!(
+                entry.node,
+                Host { access: Access::System | Access::Device, .. } | File(_) | Script(_) | Link(_)
+            )
+        };
+        let is_covering = |entry: &&Entry| {
+            matches!(
+                entry.node,
+                Node::Scratch { .. } | Node::Host { access: Access::Read | Access::Write, .. }
+            )
+        };
+        let later: Vec<_> = self
+            .root
+            .iter()
+            .filter(is_covering)
+            .map(|entry| entry.path.as_os_str().as_encoded_bytes())
+            .collect();
+        let is_beneath = |entry: &Entry| {
+            let path = entry.path.as_os_str().as_encoded_bytes();
+            later.iter().any(|folder| path.strip_prefix(*folder).is_some_and(|rest| rest.starts_with(b"/")))
+        };
+        let entries = self.root.iter().filter(is_early).filter(|entry| !is_beneath(entry)).cloned().collect();
+        Groundwork { hostname: self.hostname.clone(), scratch: self.limits.scratch, entries }
+    }
+
     /// The folder of its [`Node::Anchor`].
     pub fn anchor(&self) -> Option<&Path> {
         self.root

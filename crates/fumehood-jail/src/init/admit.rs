@@ -3,7 +3,7 @@
 //! It gets a *door*: a socket on which one message waits. The first byte says whether there is a Landlock
 //! ruleset, and the rest is a seccomp program, if it needs another. The descriptors are its four streams,
 //! [`NAMESPACES`], that ruleset, and a file to write `0` to for each cgroup. It answers with the
-//! id of the process that has come in. That is a guest's word, so we look for ourselves.
+//! id of the process that has come in, and perhaps that of its standby. That is a guest's word, so we look for ourselves.
 
 use std::fs;
 use std::io;
@@ -23,7 +23,7 @@ const NAMESPACES: [&str; 7] = ["user", "mnt", "net", "ipc", "uts", "cgroup", "pi
 impl Walls {
     /// What a newcomer lacks. It has the filter of a forkable interpreter already.
     fn further_filter(&self) -> Option<&Filter> {
-        self.forkable.as_ref().map_or(Some(&self.filter), |filter| self.pinned.then_some(filter))
+        (!self.forkable || self.pinned).then(|| self.filter(true))
     }
 
     /// Returns our end of the door, and the newcomer's.
@@ -56,9 +56,21 @@ impl Walls {
         let mut word = [0; 256];
         let length = rustix::io::read(door, &mut word).unwrap_or(0);
         let word = String::from_utf8_lossy(&word[..length]);
-        let claimed = word.parse().ok().filter(|&pid| pid > 1).and_then(Pid::from_raw);
-        let pid = claimed
-            .ok_or_else(|| if word.is_empty() { "it ended on the way".into() } else { word.into_owned() })?;
+        let claimed = word
+            .split(' ')
+            .take(2)
+            .map(|pid| pid.parse().ok().filter(|&pid| pid > 1).and_then(Pid::from_raw));
+        let Some(pids) = claimed.collect::<Option<Vec<_>>>() else {
+            return Err(if word.is_empty() { "it ended on the way".into() } else { word.into_owned() });
+        };
+        let verdicts: Vec<_> = pids.into_iter().map(|pid| self.take_in(pid, tags, tag)).collect();
+        verdicts
+            .into_iter()
+            .reduce(|leader, standby| leader.and_then(|pid| standby.map(|_| pid)))
+            .unwrap_or(Err(String::new()))
+    }
+
+    fn take_in(&self, pid: Pid, tags: Tags, tag: u64) -> Result<Pid, String> {
         // One with two ids lies in a sandbox that is nested in this one.
         let is_here =
             |status: &String| status.lines().any(|line| line == format!("NSpid:\t{}", pid.as_raw_nonzero()));

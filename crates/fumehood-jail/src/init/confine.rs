@@ -1,6 +1,5 @@
 //! Init confines itself, so that every command inherits the same namespaces, limits and Landlock domain.
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketType, socket};
@@ -11,12 +10,11 @@ use super::exec::{Forker, Walls};
 use super::processes::Tags;
 use super::watch::Watch;
 use super::{HostUser, Init, landlock, root};
+use crate::Cgroups;
 use crate::failure::{Context, Failure, Result, Stage};
-use crate::plan::{GUEST_ID, Plan};
-use crate::protocol::{Report, Unreadable};
-use crate::seccomp::{Filter, Options};
+use crate::plan::{GUEST_ID, Groundwork, Plan};
+use crate::protocol::Report;
 use crate::sys::{self, Solo};
-use crate::{Cgroups, seccomp};
 
 /// What a nested init takes from the first of its family.
 #[derive(Clone, Copy)]
@@ -28,47 +26,28 @@ pub(super) struct Heritage {
     cores: CpuSet,
 }
 
-/// Init as the guest's user, still with its capabilities, and with the start of its root.
-pub(super) struct Housed {
-    plan: Plan,
-    user: HostUser,
-    filter: Filter,
-    root: Option<root::Root>,
-}
-
-pub(super) fn move_in(plan: Plan, user: HostUser, filter: Filter) -> Result<Housed> {
-    rustix::system::sethostname(plan.hostname.as_bytes()).at(Stage::Namespaces, "set the host name")?;
+/// Becomes the guest's user, still with capabilities, and starts the root.
+pub(super) fn move_in(groundwork: Groundwork, user: HostUser) -> Result<root::Root> {
     become_guest(user).step("become the guest's user")?;
-    let root = Some(root::begin(&plan, user)?);
-    Ok(Housed { plan, user, filter, root })
+    root::begin(groundwork, user)
 }
 
-impl Housed {
-    pub(super) fn furnish(mut self, trees: HashMap<usize, OwnedFd>) -> Result<Self> {
-        if let Some(root) = self.root.take() {
-            root::finish(root, &self.plan, trees, &mut Unreadable::default())?;
-        }
-        Ok(self)
-    }
-
-    /// `doors` lead into the cgroups that init is not in yet.
-    pub(super) fn lock(
-        self,
-        solo: Solo,
-        tags: Tags,
-        cgroups: &Cgroups,
-        doors: Vec<OwnedFd>,
-    ) -> Result<(Init, Report)> {
-        let Self { plan, user, filter, .. } = self;
-        let cores = thread::sched_getaffinity(None).step("read the allowed cores")?;
-        join(&doors)?;
-        let walls = restrain(solo, &plan, user, cgroups, &cores, Some(filter))?;
-        let landlock = landlock::restrict(&plan).step("apply Landlock")?;
-        let (forker, heritage) = (Forker { solo, walls: Some(walls) }, Heritage { solo, landlock, cores });
-        let init =
-            Init::new(forker, tags, Watch::new(&plan.limits, cgroups), plan.forkable.then_some(heritage))?;
-        Ok((init, Report { landlock, ..Report::default() }))
-    }
+/// The last step, once the root is built. `doors` lead into the cgroups that init is not in yet.
+pub(super) fn lock(
+    solo: Solo,
+    tags: Tags,
+    plan: &Plan,
+    user: HostUser,
+    cgroups: &Cgroups,
+    doors: Vec<OwnedFd>,
+) -> Result<(Init, Report)> {
+    let cores = thread::sched_getaffinity(None).step("read the allowed cores")?;
+    join(&doors)?;
+    let walls = restrain(solo, plan, user, cgroups, &cores)?;
+    let landlock = landlock::restrict(plan).step("apply Landlock")?;
+    let (forker, heritage) = (Forker { solo, walls: Some(walls) }, Heritage { solo, landlock, cores });
+    let init = Init::new(forker, tags, Watch::new(&plan.limits, cgroups), plan.forkable.then_some(heritage))?;
+    Ok((init, Report { landlock, ..Report::default() }))
 }
 
 /// The same for a nested init, which has its parent's Landlock domain already.
@@ -80,7 +59,7 @@ pub(super) fn lock_nested(
     cgroups: &Cgroups,
     doors: Vec<OwnedFd>,
 ) -> Result<Init> {
-    let walls = restrain(heritage.solo, plan, user, cgroups, &heritage.cores, None)?;
+    let walls = restrain(heritage.solo, plan, user, cgroups, &heritage.cores)?;
     let is_needed = heritage.landlock.is_some() && !plan.forkable;
     let ruleset = is_needed.then(|| landlock::second_layer(plan)).transpose().step("prepare Landlock")?;
     let forker = Forker { solo: heritage.solo, walls: Some(Walls { ruleset, cgroups: doors, ..walls }) };
@@ -94,37 +73,21 @@ pub(super) fn join(cgroups: &[OwnedFd]) -> Result<()> {
         .at(Stage::Limit, "join a cgroup")
 }
 
-/// Takes on the limits and gives up the capabilities. `usual` saves compiling the default filter.
-fn restrain(
-    solo: Solo,
-    plan: &Plan,
-    user: HostUser,
-    cgroups: &Cgroups,
-    cores: &CpuSet,
-    usual: Option<Filter>,
-) -> Result<Walls> {
+/// Takes on the limits and gives up the capabilities.
+fn restrain(solo: Solo, plan: &Plan, user: HostUser, cgroups: &Cgroups, cores: &CpuSet) -> Result<Walls> {
     solo.unshare(libc::CLONE_NEWCGROUP).at(Stage::Namespaces, "make a cgroup namespace")?;
     let pinned = limit(plan, cgroups, user, cores)?;
     drop_privileges().step("drop privileges")?;
     sys::check_filters().step("use seccomp")?;
-    let compile = |forkable| seccomp::filter(Options { pinned, forkable });
-    let filter = usual.filter(|_| !pinned).unwrap_or_else(|| compile(false));
-    Ok(Walls {
-        filter,
-        forkable: plan.forkable.then(|| compile(true)),
-        pinned,
-        ruleset: None,
-        cgroups: Vec::new(),
-    })
+    Ok(Walls { forkable: plan.forkable, pinned, ..Walls::default() })
 }
 
-/// All that needs no plan, so that it can be done while the plan is made. Returns the usual filter.
-pub(super) fn isolate(solo: Solo) -> Result<Filter> {
+/// All that needs no plan, so that it can be done while the plan is made.
+pub(super) fn isolate(solo: Solo) -> Result<()> {
     solo.unshare(libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS)
         .at(Stage::Namespaces, "make a network namespace")?;
     loopback()?;
-    empty_bounding_set().step("drop privileges")?;
-    Ok(seccomp::filter(Options::default()))
+    empty_bounding_set().step("drop privileges")
 }
 
 pub(super) fn loopback() -> Result<()> {

@@ -3,6 +3,7 @@
 //! Its pipes and terminal are made here, inside the sandbox. So the guest owns them, which
 //! `/dev/stdout` needs, and never holds a descriptor of the caller's.
 
+use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,16 +19,18 @@ use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 use super::processes;
 use crate::failure::{Context, Result, Stage};
 use crate::protocol::{Spawn, Streams};
-use crate::seccomp::Filter;
+use crate::seccomp::{self, Filter, Options};
 use crate::sys::{self, Solo};
 
 const CHANNEL: i32 = 3;
 
 /// What confines a command beyond what it inherits from init.
+#[derive(Default)]
 pub(super) struct Walls {
-    pub(super) filter: Filter,
-    /// The filter for a command that may fork into a nested sandbox.
-    pub(super) forkable: Option<Filter>,
+    /// The usual filter, and the one for a command that may fork into a nested sandbox.
+    pub(super) filters: [OnceCell<Filter>; 2],
+    /// Whether any may.
+    pub(super) forkable: bool,
     /// Whether the CPU limit rests on affinity.
     pub(super) pinned: bool,
     /// The Landlock rules that a nested init's inherited ones lack. Init stays outside them, to be able to
@@ -35,6 +38,14 @@ pub(super) struct Walls {
     pub(super) ruleset: Option<OwnedFd>,
     /// The ways into a nested sandbox's cgroups.
     pub(super) cgroups: Vec<OwnedFd>,
+}
+
+impl Walls {
+    pub(super) fn filter(&self, forkable: bool) -> &Filter {
+        let forkable = forkable && self.forkable;
+        self.filters[usize::from(forkable)]
+            .get_or_init(|| seccomp::filter(Options { pinned: self.pinned, forkable }))
+    }
 }
 
 pub(super) struct Forker {
@@ -95,7 +106,7 @@ impl Forker {
         let Some(walls) = &self.walls else { return Ok(()) };
         // This fails under a debugger, or where the host forbids tracing. The killer then goes by size alone.
         sys::stop_at_exec().ok();
-        sys::install_filter(walls.forkable.as_ref().filter(|_| spawn.forkable).unwrap_or(&walls.filter))
+        sys::install_filter(walls.filter(spawn.forkable))
     }
 }
 

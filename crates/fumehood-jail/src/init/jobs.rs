@@ -40,6 +40,11 @@ impl Jobs {
         Self { forker, tags, serial: 0, live: Vec::new() }
     }
 
+    /// Compiles the usual filter, while the owner gets round to its first command.
+    pub(super) fn prepare(&self) {
+        self.forker.walls.as_ref().map(|walls| walls.filter(false));
+    }
+
     pub(super) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.live.iter().flat_map(|job| job.door.iter().chain([&job.socket])).map(AsFd::as_fd)
     }

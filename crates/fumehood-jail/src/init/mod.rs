@@ -36,8 +36,8 @@ use self::processes::Tags;
 pub(crate) use self::root::{clone_tree, mount_flags};
 use self::watch::Watch;
 use crate::failure::{Context, Result};
-use crate::protocol::{Ready, Report, Request};
-use crate::seccomp::Filter;
+use crate::plan::Groundwork;
+use crate::protocol::{Ready, Report, Request, Unreadable};
 use crate::sys::{self, Solo};
 use crate::tree::archive;
 use crate::{Cgroups, Plan, wire};
@@ -62,17 +62,30 @@ pub(crate) struct Briefing {
     pub(crate) plan: Option<(Plan, HostUser)>,
 }
 
-/// The whole life of init.
-pub(crate) fn main(solo: Solo, confined: bool, owner: BorrowedFd<'_>, launcher: OwnedFd) -> i32 {
+/// The whole life of init. With a `head_start`, it begins its root as soon as its id maps are written, which a
+/// first, empty message then says.
+pub(crate) fn main(
+    solo: Solo,
+    confined: bool,
+    head_start: Option<(&Groundwork, HostUser)>,
+    owner: BorrowedFd<'_>,
+    launcher: OwnedFd,
+) -> i32 {
     // Standard input is still the launcher's socket to the owner. Standard output is `/dev/null`.
     let detached = rustix::stdio::dup2_stdin(io::stdout()).step("close the launcher's socket");
-    let isolated = detached.and_then(|()| confined.then(|| confine::isolate(solo)).transpose());
+    let isolated = detached.and_then(|()| if confined { confine::isolate(solo) } else { Ok(()) });
+    if head_start.is_some() && wire::receive::<()>(&launcher).is_err() {
+        return 125;
+    }
+    let begun = isolated.and_then(|()| {
+        head_start.map(|(groundwork, user)| confine::move_in(groundwork.clone(), user)).transpose()
+    });
     let Ok((briefing, mut fds)) = wire::receive::<Briefing>(&launcher) else { return 125 };
     let Some(control) = fds.pop() else { return 125 };
     if briefing.plan.is_some() != confined {
         return 125;
     }
-    match Init::build(solo, briefing, isolated, launcher) {
+    match Init::build(solo, briefing, begun, launcher) {
         Ok((init, report)) => {
             let code = init.run(report, control.as_fd(), owner);
             // The end of a process namespace's first process ends the rest.
@@ -125,20 +138,24 @@ impl Init {
     fn build(
         solo: Solo,
         briefing: Briefing,
-        isolated: Result<Option<Filter>>,
+        begun: Result<Option<root::Root>>,
         launcher: OwnedFd,
     ) -> Result<(Self, Report)> {
-        let move_in = |((plan, user), filter)| confine::move_in(plan, user, filter);
-        let housed = isolated.and_then(|filter| briefing.plan.zip(filter).map(move_in).transpose());
+        let root = begun.and_then(|root| match (root, &briefing.plan) {
+            (None, Some((plan, user))) => confine::move_in(plan.groundwork(), *user).map(Some),
+            (root, _) => Ok(root),
+        });
         let mut trees = HashMap::new();
         while let (Some(index), tree) = wire::receive::<Option<usize>>(&launcher).step("receive a mount")? {
             trees.extend(tree.into_iter().map(|tree| (index, tree)));
         }
-        let housed = housed.and_then(|housed| housed.map(|housed| housed.furnish(trees)).transpose());
+        let finish =
+            |(root, (plan, _)): (_, &(Plan, _))| root::finish(root, plan, trees, &mut Unreadable::default());
+        let built = root.and_then(|root| root.zip(briefing.plan.as_ref()).map(finish).transpose());
         let (cgroups, doors) = wire::receive::<Cgroups>(&launcher).step("hear from the launcher")?;
-        let tags = Tags::draw().step("tag the sandbox's processes")?;
-        if let Some(housed) = housed? {
-            return housed.lock(solo, tags, &cgroups, doors);
+        let tags = built.and_then(|_| Tags::draw().step("tag the sandbox's processes"))?;
+        if let Some((plan, user)) = &briefing.plan {
+            return confine::lock(solo, tags, plan, *user, &cgroups, doors);
         }
         rustix::process::set_child_subreaper(Some(getpid())).step("adopt orphans")?;
         Ok((Self::new(Forker { solo, walls: None }, tags, Watch::default(), None)?, Report::default()))
@@ -151,6 +168,7 @@ impl Init {
             let fds: Vec<_> = [&own].into_iter().chain(&socket).map(AsFd::as_fd).collect();
             wire::send(control, &Ready::Ok(report), &fds)
         });
+        self.jobs.prepare();
         i32::from(announced.and_then(|()| self.serve(control, owner)).is_err())
     }
 

@@ -90,10 +90,9 @@ impl Commission {
         let fds: Vec<_> = [control].into_iter().chain(&shared).chain(&doors).map(AsFd::as_fd).collect();
         wire::send(&link, &(&plan, user, &cgroups), &fds).step(step)?;
         confine::loopback()?;
-        rustix::system::sethostname(plan.hostname.as_bytes()).step("set the host name")?;
 
         let mounts = namespace("mnt").step(step)?;
-        let mut root = root::begin(&plan, user)?;
+        let mut root = root::begin(plan.groundwork(), user)?;
         let proc = wire::receive::<()>(&link).and_then(|(_, fds)| exactly(fds));
         let [proc] = proc.step("hear from the new sandbox's first process")?;
         let mut unreadable = Unreadable::default();

@@ -14,7 +14,7 @@ use rustix::mount::{
 
 use super::HostUser;
 use crate::failure::{Context, Result, Stage};
-use crate::plan::{Access, Entry, Node, Plan};
+use crate::plan::{Access, Entry, Groundwork, Node, Plan};
 use crate::protocol::Unreadable;
 use crate::sys;
 use crate::tree::{self, Omit};
@@ -80,15 +80,16 @@ fn setting_up(entry: &Entry) -> String {
     format!("set up {:?} in the sandbox", entry.path)
 }
 
-/// Starts the root, with the system's parts.
-pub(super) fn begin(plan: &Plan, user: HostUser) -> Result<Root> {
+/// Starts the root.
+pub(super) fn begin(groundwork: Groundwork, user: HostUser) -> Result<Root> {
+    let Groundwork { hostname, scratch, entries } = groundwork;
+    rustix::system::sethostname(hostname.as_bytes()).at(Stage::Namespaces, "set the host name")?;
     rustix::process::umask(Mode::empty());
-    let mut root = Root::new(plan.limits.scratch, user).at(Stage::Namespaces, "mount the sandbox's root")?;
+    let mut root = Root::new(scratch, user).at(Stage::Namespaces, "mount the sandbox's root")?;
     // There are dozens, so they are bound by path and restricted all at once. No guest has had a hand in
     // either end of these paths.
     for access in [Access::System, Access::Device] {
-        for (entry, source) in
-            plan.root.iter().filter_map(|entry| Some((entry, system_source(entry, access)?)))
+        for (entry, source) in entries.iter().filter_map(|entry| Some((entry, system_source(entry, access)?)))
         {
             root.bind(source, &entry.path).or_else(|error| Err(error).step(setting_up(entry)))?;
         }
@@ -97,7 +98,10 @@ pub(super) fn begin(plan: &Plan, user: HostUser) -> Result<Root> {
             .and_then(|()| sys::make_writable(root.mount.as_fd()))
             .step("restrict the system's folders")?;
     }
-    Ok(root)
+    for entry in entries.iter().filter(|entry| entry.node.source().is_none()) {
+        root.add(entry, None).or_else(|error| Err(error).step(setting_up(entry)))?;
+    }
+    Ok(Root { built: entries, ..root })
 }
 
 /// Adds the other entries and makes the result our root. `trees` has the mounts that the launcher opened
@@ -108,7 +112,9 @@ pub(super) fn finish(
     mut trees: HashMap<usize, OwnedFd>,
     unreadable: &mut Unreadable,
 ) -> Result<()> {
-    for (index, entry) in plan.root.iter().enumerate() {
+    let mut built = std::mem::take(&mut root.built).into_iter().peekable();
+    for (index, entry) in plan.root.iter().enumerate().filter(|(_, entry)| built.next_if_eq(entry).is_none())
+    {
         let stage = if entry.node == Node::Proc { Stage::Proc } else { Stage::Other };
         root.add(entry, trees.remove(&index)).or_else(|error| Err(error).at(stage, setting_up(entry)))?;
         if let Some(inheritance) = root.inheritance.as_ref().filter(|it| it.covers(entry)) {
@@ -154,6 +160,8 @@ pub(super) struct Root {
     mount: OwnedFd,
     device: u64,
     user: HostUser,
+    /// The entries of the groundwork.
+    built: Vec<Entry>,
     anchor: Option<OwnedFd>,
     inheritance: Option<Inheritance>,
     /// The folder last worked in, and whether it is of this file system.
@@ -176,6 +184,7 @@ impl Root {
             device: fs::fstat(&mount)?.st_dev,
             mount,
             user,
+            built: Vec::new(),
             anchor: None,
             inheritance: None,
             current: None,
@@ -210,7 +219,6 @@ impl Root {
                 let place = self.place(path)?;
                 return Ok(fs::symlinkat(target, place.own_folder()?, place.name)?);
             }
-            Node::Host { access: Access::System | Access::Device, .. } => return Ok(()),
             Node::Host { source, access } => match tree {
                 Some(tree) => tree,
                 None => restrict(clone_tree(CWD, source)?, mount_flags(*access))?,

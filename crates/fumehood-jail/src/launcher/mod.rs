@@ -23,7 +23,7 @@ use self::newborn::{Newborn, Released};
 use crate::cgroup::{Cgroups, Hierarchy};
 use crate::failure::{Context, Result};
 use crate::init::{self, Commission};
-use crate::plan::Plan;
+use crate::plan::{Groundwork, Plan};
 use crate::protocol::{Launch, Launched};
 use crate::sys::{self, Solo};
 use crate::{ledger, wire};
@@ -85,6 +85,8 @@ struct Server {
     ended: Vec<Released>,
     spare: Option<Newborn>,
     last_launch: Option<Instant>,
+    /// That of the last sandbox, which the next is likely to share.
+    groundwork: Option<Groundwork>,
 }
 
 impl Server {
@@ -111,6 +113,7 @@ impl Server {
             ended: Vec::new(),
             spare: None,
             last_launch: None,
+            groundwork: None,
         })
     }
 
@@ -181,29 +184,42 @@ impl Server {
         }
     }
 
-    /// Clones an init ahead of need, so that its network namespace is ready by then. With version 2
+    /// Clones an init ahead of need, so that its network namespace and most of its root are ready by then. With version 2
     /// cgroups there is none, because an init is cloned straight into its own.
     fn make_spare(&mut self) {
         if self.spare.is_none() && !self.hierarchy.unified {
-            self.spare = self.clone_init(true, &Cgroups::default()).ok();
+            self.spare = self.clone_init(true, &Cgroups::default(), self.groundwork.clone()).ok();
         }
     }
 
-    fn clone_init(&self, confined: bool, cgroups: &Cgroups) -> Result<Newborn> {
-        Newborn::clone(self.solo, self.owner_fd.as_fd(), confined.then_some(&self.identity), cgroups)
+    fn clone_init(
+        &self,
+        confined: bool,
+        cgroups: &Cgroups,
+        groundwork: Option<Groundwork>,
+    ) -> Result<Newborn> {
+        Newborn::clone(
+            self.solo,
+            self.owner_fd.as_fd(),
+            confined.then_some(&self.identity),
+            cgroups,
+            groundwork,
+        )
     }
 
     fn start(&mut self, plan: Option<Plan>, record: &Path, control: &OwnedFd) -> Result<Released> {
         let Some(plan) = plan else {
-            let init = self.clone_init(false, &Cgroups::default())?;
+            let init = self.clone_init(false, &Cgroups::default(), None)?;
             init.brief(None, control, [])?;
             return init.release(control, Cgroups::default());
         };
         let make_cgroups = |hierarchy| Cgroups::create(hierarchy, record, &plan.limits);
         let early = self.hierarchy.unified.then(|| make_cgroups(&self.hierarchy)).transpose()?;
 
-        let spare = self.spare.take().filter(Newborn::is_alive);
-        let init = spare.map_or_else(|| self.clone_init(true, &early.clone().unwrap_or_default()), Ok)?;
+        let groundwork = self.groundwork.insert(plan.groundwork());
+        let spare = self.spare.take().filter(|spare| spare.suits(groundwork));
+        let init =
+            spare.map_or_else(|| self.clone_init(true, &early.clone().unwrap_or_default(), None), Ok)?;
         init.brief(Some((&plan, self.identity.user())), control, self.identity.trees(&plan))?;
         // Init builds its root meanwhile.
         init.release(control, early.map_or_else(|| make_cgroups(&self.hierarchy), Ok)?)

@@ -10,6 +10,7 @@ use rustix::process::{
 use super::identity::Identity;
 use crate::failure::{Context, Result, Stage};
 use crate::init::{self, Briefing, HostUser};
+use crate::plan::Groundwork;
 use crate::protocol::Launched;
 use crate::sys::Solo;
 use crate::{Cgroups, Plan, wire};
@@ -39,6 +40,8 @@ pub(super) struct Newborn {
     socket: OwnedFd,
     mounts: Option<File>,
     released: bool,
+    /// What it has begun to build.
+    groundwork: Option<Groundwork>,
 }
 
 impl Newborn {
@@ -48,11 +51,13 @@ impl Newborn {
         owner: BorrowedFd<'_>,
         identity: Option<&Identity>,
         cgroups: &Cgroups,
+        groundwork: Option<Groundwork>,
     ) -> Result<Self> {
+        let head_start = groundwork.as_ref().zip(identity.map(Identity::user));
         let (socket, theirs) = wire::pair().step("make a socket")?;
         let namespaces = identity.map_or(0, |_| libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS);
         let child = || match solo.close_others(&[owner.as_raw_fd(), theirs.as_raw_fd()]) {
-            Ok(()) => init::main(solo, identity.is_some(), owner, theirs),
+            Ok(()) => init::main(solo, identity.is_some(), head_start, owner, theirs),
             Err(_) => 125,
         };
         let stage = if identity.is_some() { Stage::Namespaces } else { Stage::Other };
@@ -60,16 +65,20 @@ impl Newborn {
         let pid = pid.at(stage, "start the sandbox's first process")?;
         let pidfd = pidfd_open(pid, PidfdFlags::empty()).step("watch the sandbox's first process")?;
         let mounts = identity.and_then(|_| File::open(format!("/proc/{}/ns/mnt", pid.as_raw_nonzero())).ok());
-        let this = Self { pid, pidfd, socket, mounts, released: false };
+        let this = Self { pid, pidfd, socket, mounts, released: false, groundwork };
         identity.map(|identity| identity.map(pid)).transpose()?;
+        if this.groundwork.is_some() {
+            wire::send(&this.socket, &(), &[]).step("brief the sandbox's first process")?;
+        }
         Ok(this)
     }
 
-    pub(super) fn is_alive(&self) -> bool {
-        matches!(
-            waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG),
-            Ok(None)
-        )
+    pub(super) fn suits(&self, groundwork: &Groundwork) -> bool {
+        self.groundwork.as_ref().is_none_or(|begun| begun == groundwork)
+            && matches!(
+                waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG),
+                Ok(None)
+            )
     }
 
     /// Tells it what to build. `trees` makes detached mounts, by their index in the plan, while it begins.

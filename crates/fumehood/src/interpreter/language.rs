@@ -116,10 +116,11 @@ pub(super) fn template(core: &Core) -> Result<(Spec, Vec<u8>)> {
 }
 
 /// What to send first to a fork of a template.
-pub(super) fn warm_greeting(core: &Core) -> Vec<u8> {
+pub(super) fn warm_greeting(core: &Core, template: &Core) -> Vec<u8> {
     let mut settings = python_settings(core);
     let environment =
-        core.facts.env.iter().map(|(name, value)| (name.to_string_lossy(), value.to_string_lossy()));
+        core.facts.env.iter().filter(|(name, value)| template.facts.env.get(*name) != Some(value));
+    let environment = environment.map(|(name, value)| (name.to_string_lossy(), value.to_string_lossy()));
     settings["environment"] = environment.collect();
     settings["workspace"] = core.facts.workspace.as_os_str().as_encoded_bytes().into();
     line(&settings)

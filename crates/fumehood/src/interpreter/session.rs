@@ -213,10 +213,15 @@ impl Session {
     }
 
     async fn replace(&mut self, roll_back: bool) -> Result<State> {
+        let has_standbys = self.language == Language::Python
+            && self.core.config.rollback()
+            && self.core.provider.can(Capability::KeepsState);
+        let is_as_new =
+            roll_back && has_standbys && self.worker.as_ref().is_some_and(|worker| worker.is_pristine);
         if let Some(worker) = self.worker.take() {
             self.worker = worker.replace(roll_back, &mut self.gathered).await?;
         }
-        Ok(if self.worker.is_some() { State::RolledBack } else { State::Lost })
+        Ok(if is_as_new || self.worker.is_some() { State::RolledBack } else { State::Lost })
     }
 
     async fn run(&mut self, request: &mut Request) -> Result<Output> {

@@ -25,8 +25,9 @@ impl Worker {
             drop(turn);
             match admitted {
                 Ok(worker) => {
-                    let greeted =
-                        worker.greet(core, &step, &language::warm_greeting(core), before, gathered).await;
+                    let greeted = worker
+                        .greet(core, &step, &language::warm_greeting(core, &template.core), before, gathered)
+                        .await;
                     return greeted.map(|(worker, _)| worker);
                 }
                 Err(error) => {
@@ -54,7 +55,8 @@ impl Worker {
     /// Has `donor` fork into the sandbox of `core`. Also gives what the copy could not bring along.
     pub(crate) async fn fork(core: &Core, donor: &dyn Control) -> Result<(Self, Vec<String>)> {
         let step = "fork the interpreter";
-        let worker = Self::admit(core, step, donor).await?;
+        let mut worker = Self::admit(core, step, donor).await?;
+        worker.is_pristine = false;
         worker.greet(core, step, b"{}\n", Pressure::default(), &mut Gathered::new(0)).await
     }
 

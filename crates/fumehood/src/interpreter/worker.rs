@@ -36,6 +36,8 @@ pub(crate) struct Worker {
     /// A standby with the state after `finished`. One from any earlier cell is forgotten at once.
     standby: Option<i32>,
     exit: Option<Exit>,
+    /// Whether it has no variables of a cell's, so that a new one is as good as a standby.
+    pub(super) is_pristine: bool,
 }
 
 /// What an interpreter does that its session must act on.
@@ -66,6 +68,7 @@ impl Worker {
             marks_due: 0,
             standby: None,
             exit: None,
+            is_pristine: true,
         }
     }
 
@@ -163,6 +166,7 @@ impl Worker {
             }
             Raw::Frame(Frame::Done(done)) if self.running.as_ref() == Some(&done.id) => {
                 (self.finished, self.running, self.standby) = (done.id.clone(), None, None);
+                self.is_pristine = false;
                 self.mark();
                 Some(Happening::Done(done))
             }

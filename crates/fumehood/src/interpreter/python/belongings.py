@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import re
 import stat
+from collections.abc import Iterator
 from fcntl import F_GETFL, fcntl
 from mmap import MAP_ANONYMOUS, MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from .copying import read_own
 from .descriptors import identity
 
 MAP_FIXED, MREMAP_TO = 0x10, 3
-SHARED = re.compile(rb"^(\w+)-(\w+) (...)s (\w+) \S+ (\d+) *(.*)$", re.MULTILINE)
 SQLITE = b"SQLite format 3\0"
 DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random")
 
@@ -40,12 +39,12 @@ class Mapping(NamedTuple):
 class Belongings:
     """Taken stock of in the parent's sandbox, and moved once inside the new one."""
 
-    def __init__(self, libc: Any, ignore: set[int]) -> None:
-        self._libc = libc
+    def __init__(self, libc: Any, streams: list[int], ignore: set[int]) -> None:
+        self._libc, self._streams = libc, streams
         libc.mmap.restype = libc.mremap.restype = ctypes.c_ssize_t
         numbers = (int(name) for name in os.listdir("/proc/self/fd"))
         self._descriptors = [found for fd in numbers if fd not in ignore and (found := _describe(fd))]
-        self._mappings = [_mapping(*fields) for fields in SHARED.findall(read_own("maps"))]
+        self._mappings = list(_shared_mappings())
         self._folder = os.readlink("/proc/self/cwd")
         opened = {it.status.st_ino: it.path for it in self._descriptors if stat.S_ISREG(it.status.st_mode)}
         for mapping in self._mappings:
@@ -54,9 +53,9 @@ class Belongings:
                     f"it has a writable shared mapping of {path[-100:]}\nclose that mmap, memmap or database first"
                 )
 
-    def move(self, old: list[int], new: list[int]) -> dict[int, str]:
-        """Whatever led where one of `old` does now leads to its `new`. Returns those that lead nowhere."""
-        heirs = {identity(os.fstat(fd)): heir for fd, heir in zip(old, new)}
+    def move(self, streams: list[int]) -> dict[int, str]:
+        """Whatever led to one of the old streams then leads to the new one. Returns those that lead nowhere."""
+        heirs = {identity(os.fstat(fd)): heir for fd, heir in zip(self._streams, streams)}
         closed = {}
         for held in self._descriptors:
             if (heir := heirs.get(identity(held.status))) is not None and held.path != os.devnull:
@@ -107,6 +106,20 @@ def _describe(fd: int) -> Descriptor | None:
     except OSError:
         return None  # The listing's own.
     return Descriptor(fd, path, status, path.startswith("/") and status.st_nlink > 0)
+
+
+def _shared_mappings() -> Iterator[Mapping]:
+    """There are hundreds of private ones, and an object made for each would be memory to copy."""
+    maps = read_own("maps")
+    for ending in (b"-s ", b"xs "):
+        found = 0
+        while (found := maps.find(ending, found + 1)) > 0:
+            span, rights, offset, _, inode, *path = maps[
+                maps.rfind(b"\n", 0, found) + 1 : maps.index(b"\n", found)
+            ].split(None, 5)
+            if rights.endswith(b"s"):
+                start, _, end = span.partition(b"-")
+                yield _mapping(start, end, rights, offset, inode, b"".join(path))
 
 
 def _mapping(start: bytes, end: bytes, rights: bytes, offset: bytes, inode: bytes, path: bytes) -> Mapping:

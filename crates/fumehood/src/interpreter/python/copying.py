@@ -11,6 +11,7 @@ import warnings
 from signal import SIG_BLOCK, SIG_SETMASK, SIGKILL
 from typing import Any
 
+QUIET: Any = [("ignore", None, DeprecationWarning, None, 0)]
 ALL_SIGNALS = _signal.valid_signals()
 
 
@@ -26,13 +27,13 @@ class Copying:
         self._collecting = gc.isenabled()
         gc.disable()
         self._mask = _signal.pthread_sigmask(SIG_BLOCK, ALL_SIGNALS)
-        self._quiet = warnings.catch_warnings(module=warnings)
-        self._quiet.__enter__()
-        warnings.simplefilter("ignore")
+        # From Python 3.12 on, a fork with threads warns.
+        self._filters: Any = warnings.filters
+        warnings.filters = QUIET
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._quiet.__exit__(*exception)
+        warnings.filters = self._filters
         _signal.pthread_sigmask(SIG_SETMASK, self._mask)
         if self._collecting:
             gc.enable()

@@ -11,10 +11,10 @@ import ctypes
 import os
 import sys
 from os import _exit, fork, waitpid
+from typing import NamedTuple
 
-from . import belongings
+from .belongings import Belongings
 from .channel import Channel, receive_with_descriptors
-from .copying import read_own
 
 # These calls hold the interpreter's lock, as a fork must.
 libc = ctypes.PyDLL(None, use_errno=True)
@@ -24,35 +24,57 @@ PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_CAPBSET_DROP = 22, 2, 24
 CAPABILITY_VERSION = 0x20080522
 
 
+class Arrival(NamedTuple):
+    closed: dict[int, str]
+    """The descriptors that could not be brought along."""
+    twin: int | None
+    """The id of the second process, or 0 in that one."""
+
+
 class Program(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("code", ctypes.c_char_p))
 
 
-def cross(channel: Channel, streams: list[int]) -> dict[int, str] | None:
-    """Returns None here. In the copy it returns the descriptors that could not be brought along.
+def take_stock(channel: Channel, streams: list[int], door: int = -1) -> Belongings:
+    # A library may have started a thread on noticing the fork, and then no namespace can be entered.
+    if len(os.listdir("/proc/self/task")) > 1 and _fork():
+        _exit(0)
+    return Belongings(libc, [*streams, channel.fd], ignore={door, *channel.descriptors})
+
+
+def leave() -> bool:
+    """Forks, and says whether this is the child. The parent returns once that has gone."""
+    if middle := fork():
+        with contextlib.suppress(ChildProcessError):
+            waitpid(middle, 0)
+    return not middle
+
+
+def decline(door: int, error: BaseException) -> None:
+    os.read(door, 1)
+    _refuse(door, error)
+
+
+def cross(
+    channel: Channel, streams: list[int], held: Belongings | None = None, *, twice: bool = False
+) -> Arrival:
+    """For the child of `leave`. It returns in the new sandbox or not at all, and with `twice` in two processes.
 
     `streams` are the standard ones, whose every copy leads to the new sandbox's afterwards.
     """
-    if not channel.descriptors:
-        return None
     door = channel.descriptors.pop(0)
     try:
-        if middle := fork():
-            with contextlib.suppress(ChildProcessError):
-                waitpid(middle, 0)
-            os.close(door)
-            return None
-    except OSError as error:
-        os.read(door, 1)
-        _refuse(door, error)
-        return None
-    try:
-        closed = _go_through(door, [*streams, channel.fd], channel.descriptors)
-        # The first child is born inside, and the second becomes init's own when the first exits.
+        message, fds = receive_with_descriptors(door)
+        channel.descriptors += fds
+        closed = _go_through(message, fds, held or take_stock(channel, streams, door))
+        while channel.descriptors:
+            os.close(channel.descriptors.pop())
+        # The first child is born inside, and its own become init's when it exits.
         if _fork():
             _exit(0)
-        if newcomer := _fork():
-            os.write(door, b"%d" % newcomer)
+        twin = _fork() if twice else None
+        if twin != 0 and (newcomer := _fork()):
+            os.write(door, b"%d %d" % (newcomer, twin) if twin else b"%d" % newcomer)
             _exit(0)
         os.close(door)
         os.setsid()
@@ -63,7 +85,7 @@ def cross(channel: Channel, streams: list[int]) -> dict[int, str] | None:
     # OpenSSL tells a fork by its id, which may be the same again in a new namespace.
     if ssl := sys.modules.get("_ssl"):
         ssl.RAND_add(os.urandom(48), 48)
-    return closed
+    return Arrival(closed, twin)
 
 
 def _refuse(door: int, error: BaseException) -> None:
@@ -79,25 +101,15 @@ def _refuse(door: int, error: BaseException) -> None:
         os.close(door)
 
 
-def _go_through(door: int, old: list[int], other_doors: list[int]) -> dict[int, str]:
-    message, fds = receive_with_descriptors(door)
-    while other_doors:
-        os.close(other_doors.pop())
-    new, namespaces = fds[:4], fds[4:11]
+def _go_through(message: bytes, fds: list[int], held: Belongings) -> dict[int, str]:
+    streams, namespaces = fds[:4], fds[4:11]
     rulesets, cgroups = fds[11 : 11 + message[0]], fds[11 + message[0] :]
-    # A library may have started a thread on noticing the fork, and then no namespace can be entered.
-    if int(read_own("stat").rpartition(b")")[2].split()[17]) > 1 and _fork():
-        _exit(0)
-    held = belongings.Belongings(libc, ignore={door, *fds})
     for cgroup in cgroups:
         os.write(cgroup, b"0")
     for namespace in namespaces:
         _check(libc.setns(namespace, 0))
     _confine(rulesets, message[1:])
-    closed = held.move(old, new)
-    for fd in fds:
-        os.close(fd)
-    return closed
+    return held.move(streams)
 
 
 def _confine(rulesets: list[int], program: bytes) -> None:

@@ -84,8 +84,8 @@ def park(ours: list[int]) -> list[Parked]:
     A copy that held them would keep pipes from ending and ports and locks from being freed. Closing
     them would let the numbers be reused, under objects that still write to them.
     """
+    numbers = [fd for fd in map(int, os.listdir("/proc/self/fd")) if fd not in ours]
     shared = {identity(os.fstat(fd)) for fd in ours}
-    numbers = [int(name) for name in os.listdir("/proc/self/fd")]
     parked = []
     for fd in numbers:
         try:

@@ -15,7 +15,7 @@ from typing import Any, Callable
 from . import cells
 from .channel import Channel
 from .copying import Copying
-from .descriptors import Streams
+from .descriptors import Streams, reopen
 from .display import Bundle, Display
 from .standby import Standby
 
@@ -84,7 +84,6 @@ class Runner:
                 raise ValueError(f"preload cannot import {name}: {error!r}") from None
 
     def serve(self) -> None:
-        self._keep_standby("")
         while (cell := self.channel.receive()) is not None:
             if "fork" in cell:
                 self._fork()
@@ -99,18 +98,35 @@ class Runner:
 
     def _fork(self) -> None:
         with cells.standard_imports():
-            from .crossing import cross
+            from .crossing import cross, decline, leave
+        if not self.channel.descriptors:
+            return None
         with Copying() as copying:
-            if (closed := cross(self.channel, self.streams.saved)) is None:
-                return
-            if self.channel.receive() is None:
+            try:
+                if not leave():
+                    return os.close(self.channel.descriptors.pop(0))
+            except OSError as error:
+                return decline(self.channel.descriptors.pop(0), error)
+            # It brings its standby along, which saves two more forks.
+            closed, self.standby.pid = cross(
+                self.channel, self.streams.saved, twice=self.rollback and not self.was_too_large
+            )
+            parked = self.standby.wait() if self.standby.pid == 0 else None
+            if parked is None and self.channel.receive() is None:
                 _exit(1)
+        if parked is not None:
+            self._resume(copying.recover({**closed, **reopen(parked)}))
+            return self._keep_standby("")
         warnings = copying.recover(closed, has_workers=copying.has_children)
         if copying.has_children:
             warnings.append("The interpreter's child processes stayed with the parent.")
-        self.standby.pid = None
         self.channel.send("ready", warnings=warnings)
-        self._keep_standby("")
+        self.channel.send("standby", after="", pid=self.standby.pid)
+
+    def _resume(self, warnings: list[str]) -> None:
+        self.standby.pid = None
+        self.channel.take_over()
+        self.channel.send("resumed", warnings=warnings)
 
     def _run(self, source: str) -> tuple[str | None, BaseException | None]:
         text, error = None, None
@@ -166,8 +182,7 @@ class Runner:
         if not self.rollback or self.was_too_large:
             return
         while (warnings := self.standby.make()) is not None:
-            self.channel.take_over()
-            self.channel.send("resumed", warnings=warnings)
+            self._resume(warnings)
         self.channel.send("standby", after=after, pid=self.standby.pid)
 
     def _shorten(self, text: str) -> str:

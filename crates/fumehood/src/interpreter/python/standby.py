@@ -18,6 +18,7 @@ class Standby:
         self.pid: int | None = None
         self._ours = ours
         self._limit = limit
+        self._disguise: _Disguise | None = None
 
     def is_too_large(self) -> bool:
         """A standby holds the old pages of all that a cell rewrites, and must never be why one fails."""
@@ -35,13 +36,25 @@ class Standby:
     def make(self) -> list[str] | None:
         """Returns None in the interpreter. In the standby it returns if that takes over, with warnings."""
         try:
+            self._disguise = self._disguise or _Disguise()
             with Copying() as copying:
-                parked = self._fork_twice()
+                parked = self._fork_twice(self._disguise)
         except OSError:
             return None  # No descriptor or process to spare.
         return None if parked is None else copying.recover(descriptors.reopen(parked))
 
-    def _fork_twice(self) -> list[descriptors.Parked] | None:
+    def wait(self) -> list[descriptors.Parked]:
+        """Makes this process, which is init's child already, the standby. Returns if it takes over."""
+        try:
+            parked, disguise = descriptors.park(self._ours), _Disguise()
+            disguise.wear()
+            sigwait([SIGUSR1])
+            disguise.drop()
+        except BaseException:
+            _exit(1)
+        return parked
+
+    def _fork_twice(self, disguise: _Disguise) -> list[descriptors.Parked] | None:
         """The standby is not our child, or else a cell's `os.wait()` would wait for it."""
         reader, writer = os.pipe()
         try:
@@ -54,7 +67,7 @@ class Standby:
             try:
                 parked = descriptors.park([*self._ours, writer])
                 os.setsid()
-                disguise = _Disguise()
+                disguise.wear()
                 if standby := fork():
                     os.write(writer, b"%d" % standby)
                     _exit(0)
@@ -74,6 +87,8 @@ class _Disguise:
     def __init__(self) -> None:
         self._arguments = int(read_own("stat").rpartition(b")")[2].split()[45])
         self._was = (read_own("comm").strip(), read_own("cmdline"), read_own("oom_score_adj").strip())
+
+    def wear(self) -> None:
         _, arguments, score = self._was
         self._apply(NAME, NAME.ljust(len(arguments), b"\0"), b"%d" % min(int(score), 100))
 

@@ -7,13 +7,16 @@ import gc
 import os
 import site
 import sys
-from importlib import import_module, invalidate_caches
+from importlib import import_module
 from os import _exit
+from select import POLLHUP, poll
 from typing import Any
 
 from .channel import Channel
 from .copying import Copying
-from .crossing import cross
+from .crossing import cross, leave, take_stock
+
+STREAMS = [0, 1, 2]
 
 
 def serve(channel: Channel, modules: list[str]) -> dict[str, Any]:
@@ -23,21 +26,40 @@ def serve(channel: Channel, modules: list[str]) -> dict[str, Any]:
         # The copy tries again, where it sees the workspace, and reports what is wrong.
         with contextlib.suppress(Exception, SystemExit):
             import_module(name)
-    given, unseen = dict(os.environ), _unseen_folders()
+    unseen = _unseen_folders()
+    with open("/proc/self/environ", "rb") as file:
+        started = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
+    set_by_imports = {name for name, value in os.environ.items() if started.get(name) != value}
     # The collector would write to every object, and so give each copy its own pages.
     gc.freeze()
     gc.enable()
     channel.send("ready")
     with Copying():
-        while channel.receive() is not None:
-            if cross(channel, [0, 1, 2]) is not None:
-                settings = channel.receive() or _exit(1)
-                break
-        else:
-            _exit(0)
+        # Each child is forked ahead of need, and waits for the request itself.
+        while not leave():
+            if _is_closed(channel):
+                _exit(0)
+        _wait_and_cross(channel)
+        settings = channel.receive() or _exit(1)
     _reseed()
-    _move_in(settings, given, unseen)
+    _move_in(settings, set_by_imports, unseen)
     return settings
+
+
+def _is_closed(channel: Channel) -> bool:
+    poller = poll()
+    poller.register(channel.fd, POLLHUP)
+    return bool(poller.poll(0))
+
+
+def _wait_and_cross(channel: Channel) -> None:
+    try:
+        held = take_stock(channel, STREAMS)
+    except ValueError:
+        held = None  # It fails again, and then tells the one who asked.
+    if channel.receive() is None:
+        _exit(0)
+    cross(channel, STREAMS, held)
 
 
 def _unseen_folders() -> list[str]:
@@ -50,21 +72,17 @@ def _unseen_folders() -> list[str]:
     return [folder for folder in folders if folder not in sys.path]
 
 
-def _move_in(settings: dict[str, Any], imported: dict[str, str], unseen: list[str]) -> None:
-    """`imported` is the environment as the imports left it, and what they set there stays."""
+def _move_in(settings: dict[str, Any], set_by_imports: set[str], unseen: list[str]) -> None:
     os.chdir(bytes(settings["workspace"]))
-    with open("/proc/self/environ", "rb") as file:
-        started = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
-    for name, value in settings["environment"].items():
-        if imported.get(name) == started.get(name) != value:
-            os.environ[name] = value
+    os.environ.update(
+        {name: value for name, value in settings["environment"].items() if name not in set_by_imports}
+    )
     added = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
     sys.path[:0] = [entry for entry in added if entry not in sys.path]
     sys.path += filter(os.path.isdir, unseen)
-    for entry, finder in list(sys.path_importer_cache.items()):
-        if finder is None:
-            del sys.path_importer_cache[entry]
-    invalidate_caches()
+    # These were not there to look in. A finder for a folder notices by itself when that has changed.
+    for entry in added:
+        sys.path_importer_cache.pop(entry, None)
 
 
 def _reseed() -> None:

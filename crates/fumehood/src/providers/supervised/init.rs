@@ -112,6 +112,8 @@ impl Init {
         // theirs. An unconfined init must end them itself, which it does when its socket is shut.
         if self.confined {
             pidfd_send_signal(&self.pidfd, Signal::KILL).ok();
+            // While they die. What one of them adds meanwhile goes in the second pass.
+            self.lease.remove_folders().ok();
         }
         self.control.shut_down();
         match is_readable(self.pidfd.as_fd()) {
