@@ -10,7 +10,7 @@ PROGRAMS := $(CURDIR)/target/programs
 newest = $(shell PATH=$(PROGRAMS)/newest/bin:$$PATH:/usr/sbin; command -v $(1))
 export FUMEHOOD_STATE_DIR := $(CURDIR)/target/state
 
-.PHONY: test test-rust test-python test-unprivileged test-install lint format bench
+.PHONY: test test-rust test-python test-unprivileged test-load test-install lint format bench
 
 test: test-rust test-python test-unprivileged
 
@@ -23,8 +23,13 @@ test-rust: $(VENV)/.ready
 
 test-python: $(VENV)/.ready
 	cargo build --locked
-	FUMEHOOD_TEST_NODE=$(dir $(call newest,node)) FUMEHOOD_TEST_SSHD=$(call newest,sshd) \
+	FUMEHOOD_TEST_SDK=$(PROGRAMS)/sdk FUMEHOOD_TEST_NODE=$(dir $(call newest,node)) FUMEHOOD_TEST_SSHD=$(call newest,sshd) \
 	FUMEHOOD_BINARY=$(CURDIR)/target/debug/fumehood $(VENV)/bin/pytest --quiet
+
+# `make test` runs a short form of this.
+test-load: $(VENV)/.ready
+	cargo build --locked
+	FUMEHOOD_TEST_CYCLES=2000 FUMEHOOD_BINARY=$(CURDIR)/target/debug/fumehood $(VENV)/bin/pytest --quiet -s -k under_load
 
 # As root, runs the suite again as an ordinary user.
 test-unprivileged: $(VENV)/.ready

@@ -170,8 +170,17 @@ class AsyncSandbox(Base):
                 await self._call(calls.plain("destroy"))
 
     async def close(self) -> None:
-        """Lets go of the sandbox, which destroys it."""
-        await self.destroy()
+        """Lets go of the sandbox, which destroys it unless it is detached."""
+        with self._ending() as is_open:
+            if is_open:
+                await self._call(self._closing())
+
+    @classmethod
+    async def attach(cls, id: str) -> AsyncSandbox:
+        """Connects to a detached sandbox, from any process of the same user. Its variables are as they were."""
+        sandbox, call = cls._attaching(id)
+        await sandbox._call(call)
+        return sandbox
 
     async def _call(self, call: Call[T]) -> T:
         return (await self._exchange(call))[1]

@@ -14,8 +14,8 @@ from typing import Any, TypeVar, Union
 
 from ._callbacks import Callbacks, Policy, Tools
 from ._calls import Call, Path, Seconds, plain, to_timeout
-from ._connection import Connection, Deliver, connect
-from ._errors import ConfigError, SandboxClosedError, from_name
+from ._connection import Connection, Deliver, connect, connect_to_keeper, connect_to_new_keeper
+from ._errors import ConfigError, SandboxClosedError, UnsupportedError, from_name
 from ._snapshots import Snapshot
 
 Size = Union[int, str]
@@ -72,6 +72,8 @@ class Base:
         allowed_builtins: Iterable[str] | None = None,
         namespace: Mapping[str, object] | None = None,
         transcript: Path | None = None,
+        detach: bool = False,
+        ttl: Seconds | None = None,
     ) -> None:
         """docs/configuration.md describes each option. One that is set is enforced or refused."""
         python = os.fsdecode(sys.executable if python is None else python)
@@ -97,6 +99,7 @@ class Base:
             if forward_env is None or isinstance(forward_env, bool)
             else _several("forward_env", forward_env),
             "timeout": to_timeout(timeout),
+            "ttl": to_timeout(ttl),
             "memory": memory,
             "cpus": cpus,
             "max_processes": max_processes,
@@ -123,33 +126,54 @@ class Base:
             raise ConfigError(
                 "pickle the namespace", str(error), "let the sandbox create that object itself"
             ) from error
+        self._blank(Callbacks(tools), detached=detach)
+        self._policy = self._callbacks.number(allow_hosts) if callable(allow_hosts) else None
+        if self._callbacks.tools or self._policy is not None:
+            self._refuse_if_detached("a function of yours")
+        self._constructed()
+
+    def _blank(self, callbacks: Callbacks, *, detached: bool) -> None:
         self._connection: Connection | None = None
         self._key = 0
-        self._callbacks = Callbacks(tools)
-        self._policy = self._callbacks.number(allow_hosts) if callable(allow_hosts) else None
+        self._callbacks, self._detached = callbacks, detached
         self._facts: dict[str, Any] | None = None
-        self._constructed()
+
+    def _refuse_if_detached(self, what: str) -> None:
+        if self._detached:
+            raise UnsupportedError(
+                f"give a detached sandbox {what}", "it outlasts this process", "leave detach out"
+            )
+
+    @classmethod
+    def _attaching(cls: type[S], id: str) -> tuple[S, Call[None]]:
+        sandbox = cls.__new__(cls)
+        sandbox._blank(Callbacks(()), detached=True)
+        sandbox._claim(connect_to_keeper(id))
+        return sandbox, Call("attach", sandbox._remember, {"name": id}, undo=sandbox._finalizer)
+
+    def _remember(self, facts: Any, body: bytes) -> None:
+        self._facts = facts
+        self._listen()
 
     def _constructed(self) -> None:
         pass
 
     def _creation(self) -> Call[None]:
-        def remember(facts: Any, body: bytes) -> None:
-            self._facts = facts
-            self._listen()
-
-        self._claim(connect())
+        self._claim(connect_to_new_keeper() if self._detached else connect())
         self._callbacks.family = self._key
         hooks = {"tools": [tool.describe() for tool in self._callbacks.tools], "policy": self._policy}
         arguments = {"settings": self._settings, "hooks": hooks}
-        return Call("create", remember, arguments, self._namespace, undo=self._finalizer)
+        return Call("create", self._remember, arguments, self._namespace, undo=self._finalizer)
 
     def _claim(self, connection: Connection) -> None:
-        """Takes a key, under which whatever is made is ended along with this object."""
+        """Takes a key, under which whatever is made is closed along with this object."""
         self._connection, self._key = connection, next(connection.helper.ids)
         self._finalizer = weakref.finalize(
-            self, connection.helper.tell, {"method": "destroy", "sandbox": self._key}
+            self, connection.helper.tell, {"method": self._closing().method, "sandbox": self._key}
         )
+
+    def _closing(self) -> Call[None]:
+        return plain("let_go" if self._detached else "destroy")
 
     def _forking(self: S, count: int) -> Call[list[S]]:
         if not isinstance(count, int) or not 0 <= count <= 1000:
@@ -175,6 +199,7 @@ class Base:
     def _allowing(self, hosts: Iterable[str] | Policy) -> Call[None]:
         if not callable(hosts):
             return plain("set_allow_hosts", hosts=_several("allow_hosts", hosts))
+        self._refuse_if_detached("a function for its policy")
         number = self._callbacks.number(hosts)
         self._listen()
         return plain("set_policy", policy=number)
@@ -257,4 +282,4 @@ class Base:
 
     def __repr__(self) -> str:
         stage = "not started" if self._facts is None else self.id + ("" if self._connection else ", closed")
-        return f"<{type(self).__name__} {self._settings['provider']} {stage}>"
+        return f"<{type(self).__name__} {(self._facts or self._settings)['provider']} {stage}>"

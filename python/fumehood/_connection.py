@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any, Callable, Union
 
 from ._binary import VERSION, find
-from ._errors import ConfigError, ProviderError, SandboxClosedError, from_failure
+from ._errors import ConfigError, ProviderError, SandboxClosedError, SandboxError, from_failure, from_name
 
 LENGTHS = struct.Struct("<II")
 MAX_PART = 1 << 30
@@ -30,26 +30,13 @@ Deliver = Callable[[Union[Reply, Exception]], object]
 class Helper:
     """Any thread may call. One of ours reads the answers, and another sends what could block."""
 
-    def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._owner = os.getpid()
-        try:
-            # In a session of its own, so that Ctrl-C is for this process to act on.
-            self._process = subprocess.Popen(
-                [find(), "rpc"],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                start_new_session=True,
-            )
-        except OSError as error:
-            self._socket.close()
-            raise ProviderError("start the helper process", str(error), "reinstall the package") from error
-        finally:
-            theirs.close()
+    def __init__(self, connected: socket.socket, process: subprocess.Popen[bytes] | None = None) -> None:
+        """Without a `process`, the other end keeps detached sandboxes."""
+        self._socket, self._process, self._owner = connected, process, os.getpid()
+        self.is_detached = process is None
         self._socket.setblocking(True)
         self.ids = itertools.count(1)
-        self.failure: ProviderError | None = None
+        self.failure: SandboxError | None = None
         self._waiting: dict[int, Deliver] = {}
         self._lock = threading.Lock()
         self._outbox: SimpleQueue[tuple[bytes, ...] | None] = SimpleQueue()
@@ -124,6 +111,9 @@ class Helper:
 
     def _read(self) -> None:
         cause, hint = "the helper process has ended, and its sandboxes with it", "start a new sandbox"
+        kind: type[SandboxError] = ProviderError
+        if self.is_detached:
+            kind, cause = SandboxClosedError, "it has been removed, or its time is up"
         try:
             with contextlib.suppress(OSError, EOFError, ValueError):
                 if (version := self._next_frame()[0].get("version")) != VERSION:
@@ -135,12 +125,13 @@ class Helper:
                 while True:
                     self._deliver(*self._next_frame())
         finally:
-            self.failure = ProviderError("reach the sandbox", cause, hint)
+            self.failure = kind("reach the sandbox", cause, hint)
             for call in list(self._waiting):
                 if deliver := self._waiting.pop(call, None):
                     deliver(self._failed())
             self._outbox.put(None)
-            self._process.wait()
+            if self._process:
+                self._process.wait()
             with self._lock:
                 self._socket.close()
 
@@ -148,9 +139,9 @@ class Helper:
         if deliver := self._waiting.pop(head["id"], None):
             deliver(from_failure(head["error"]) if "error" in head else (head["result"], body))
 
-    def _failed(self) -> ProviderError:
+    def _failed(self) -> SandboxError:
         assert self.failure is not None
-        return ProviderError(*self.failure.args)
+        return type(self.failure)(*self.failure.args)
 
     def stop(self) -> None:
         """Ends the helper, and with it every sandbox."""
@@ -176,9 +167,9 @@ def encode(head: dict[str, Any], body: bytes) -> tuple[bytes, ...]:
 class Connection:
     """A helper lives for as long as some sandbox holds its connection, or new ones may."""
 
-    def __init__(self) -> None:
+    def __init__(self, helper: Helper) -> None:
         self.environment = dict(os.environb)
-        self.helper = Helper()
+        self.helper = helper
         _helpers.add(self.helper)
         weakref.finalize(self, self.helper.stop).atexit = False
 
@@ -188,12 +179,45 @@ _current: Connection | None = None
 _starting = threading.Lock()
 
 
+def _start(command: str) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        try:
+            # In a session of its own, so that Ctrl-C is for this process to act on.
+            options: dict[str, Any] = {"stdout": subprocess.DEVNULL, "cwd": "/", "start_new_session": True}
+            return ours, subprocess.Popen([find(), command], stdin=theirs.fileno(), **options)
+        except OSError as error:
+            ours.close()
+            raise ProviderError("start the helper process", str(error), "reinstall the package") from error
+
+
+def connect_to_new_keeper() -> Connection:
+    """A detached sandbox has a helper of its own, which is no child of this process."""
+    connected, process = _start("detach")
+    process.wait()
+    return Connection(Helper(connected))
+
+
+def connect_to_keeper(id: str) -> Connection:
+    # A socket's path may have only 107 bytes, and the state directory's can be longer.
+    folder = os.open(from_name(connect().helper.ask("sockets")), os.O_PATH)
+    connected = socket.socket(socket.AF_UNIX)
+    try:
+        if not id.isalnum() or len(id) > 64 or connected.connect_ex(f"/proc/self/fd/{folder}/{id}"):
+            connected.close()
+            cause = "no detached sandbox has that id, or its time is up"
+            raise SandboxClosedError(f"attach to {id!r}", cause, "`fumehood ls` lists them")
+    finally:
+        os.close(folder)
+    return Connection(Helper(connected))
+
+
 def connect() -> Connection:
     """The helper forwards variables from its own environment, so a changed one takes a new helper."""
     global _current
     with _starting:
         if _current is None or _current.helper.failure or _current.environment != dict(os.environb):
-            _current = Connection()
+            _current = Connection(Helper(*_start("rpc")))
         return _current
 
 

@@ -164,8 +164,17 @@ class Sandbox(Base):
                 self._call(calls.plain("destroy"))
 
     def close(self) -> None:
-        """Lets go of the sandbox, which destroys it."""
-        self.destroy()
+        """Lets go of the sandbox, which destroys it unless it is detached."""
+        with self._ending() as is_open:
+            if is_open:
+                self._call(self._closing())
+
+    @classmethod
+    def attach(cls, id: str) -> Sandbox:
+        """Connects to a detached sandbox, from any process of the same user. Its variables are as they were."""
+        sandbox, call = cls._attaching(id)
+        sandbox._call(call)
+        return sandbox
 
     def _call(self, call: Call[T]) -> T:
         return (self._exchange(call))[1]

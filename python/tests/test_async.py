@@ -14,7 +14,7 @@ def test_it_has_the_same_methods(blocking, awaiting):
     def methods(kind):
         public = {
             name: method
-            for name, method in vars(kind).items()
+            for name, method in inspect.getmembers(kind, callable)
             if not name.startswith("_") and name != "start"
         }
         return {name: inspect.signature(method).parameters for name, method in public.items()}

@@ -1,11 +1,13 @@
 //! The `fumehood` command.
 
+mod detached;
 mod doctor;
 mod foreground;
 mod policy;
 mod python;
 mod repl;
 mod report;
+mod serve;
 mod terminal;
 
 use std::ffi::OsString;
@@ -45,6 +47,12 @@ enum Action {
     Python(python::Arguments),
     /// Open Bash on a terminal of its own
     Shell(Policy),
+    #[command(flatten)]
+    Detached(detached::Action),
+    /// Offer a sandbox to an MCP client, on standard input and output
+    Mcp(Policy),
+    /// Serve the E2B SDKs over HTTP. The key is FUMEHOOD_API_KEY, or else a new one
+    Serve(serve::Arguments),
     /// Start a sandbox, and say what is enforced on this machine
     Doctor {
         /// Print the report as JSON
@@ -72,17 +80,20 @@ fn main() -> ExitCode {
     };
     let json = matches!(
         action,
-        Action::Run { json: true, .. } | Action::Python(python::Arguments { json: true, .. })
+        Action::Run { json: true, .. }
+            | Action::Detached(detached::Action::Exec(detached::exec::Arguments { json: true, .. }))
+            | Action::Python(python::Arguments { json: true, .. })
     );
-    let outcome =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(
-            |runtime| {
-                let outcome = runtime.block_on(act(action));
-                // A read of standard input may still be waiting.
-                runtime.shutdown_background();
-                outcome
-            },
-        );
+    let mut runtime = match action {
+        Action::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let outcome = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(act(action));
+        // A read of standard input may still be waiting.
+        runtime.shutdown_background();
+        outcome
+    });
     fumehood::end_templates();
     ExitCode::from(outcome.unwrap_or_else(|error| report::failure(&error, json)))
 }
@@ -92,6 +103,9 @@ async fn act(action: Action) -> Result<u8> {
         Action::Run { json, command, policy } => run(&policy, &command, json).await,
         Action::Shell(policy) => run(&policy, &["bash".into()], false).await,
         Action::Python(arguments) => python::run(arguments).await,
+        Action::Detached(action) => detached::act(action).await,
+        Action::Mcp(policy) => serve::mcp(&policy).await,
+        Action::Serve(arguments) => serve::e2b(arguments).await,
         Action::Rpc => Ok(fumehood_server::rpc::serve_parent().await.map(|()| 0)?),
         Action::Doctor { json } => doctor::run(json).await,
         Action::Completions { shell } => {

@@ -1,12 +1,15 @@
 //! The flags that say what a sandbox may do.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::Result;
 use clap::{Args, ValueHint};
-use fumehood::{ByteSize, ForwardEnv, HostPattern, Sandbox, SandboxConfig, SandboxConfigBuilder, TimeLimit};
+use fumehood::{
+    ByteSize, ForwardEnv, HostPattern, NetworkPolicy, Sandbox, SandboxConfig, SandboxConfigBuilder, TimeLimit,
+};
 
 use crate::report;
 
@@ -68,6 +71,9 @@ pub(crate) struct Policy {
     /// The time limit, such as 30, 500ms, 2m or none [default: none for run and shell, else 30]
     #[arg(long, value_name = "TIME", value_parser = unit::<TimeLimit>, allow_negative_numbers = true)]
     timeout: Option<TimeLimit>,
+    /// How long the sandbox lasts [default: 1h for create, else no limit]
+    #[arg(long, value_name = "TIME", value_parser = unit::<TimeLimit>, allow_negative_numbers = true)]
+    ttl: Option<TimeLimit>,
     /// The memory limit, such as 512M [default: 2G]
     #[arg(long, value_name = "SIZE", value_parser = unit::<ByteSize>, allow_hyphen_values = true)]
     memory: Option<ByteSize>,
@@ -100,7 +106,7 @@ pub(crate) struct Policy {
     transcript: Option<PathBuf>,
     /// Show the sandbox that would be built, and run nothing
     #[arg(long)]
-    dry_run: bool,
+    pub(crate) dry_run: bool,
 }
 
 fn assignment(text: &str) -> Result<(String, String), String> {
@@ -132,7 +138,7 @@ impl clap::builder::TypedValueParser for SecretParser {
     }
 }
 
-fn unit<T: FromStr<Err = fumehood::Error>>(text: &str) -> Result<T, String> {
+pub(crate) fn unit<T: FromStr<Err = fumehood::Error>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|error: fumehood::Error| {
         format!("{}\n  hint: {}", error.cause(), error.hint().unwrap_or_default())
     })
@@ -156,7 +162,22 @@ impl Apply for Builder {}
 impl Policy {
     /// The config file's settings, with the flags on top.
     pub(crate) fn builder(&self) -> Result<Builder> {
-        let base = self.config.as_ref().map_or_else(|| Ok(SandboxConfig::builder()), Builder::from_file)?;
+        Ok(self.over(self.config.as_ref().map_or_else(|| Ok(SandboxConfig::builder()), Builder::from_file)?))
+    }
+
+    /// Likewise for each of its named templates.
+    pub(crate) fn templates(&self) -> Result<BTreeMap<String, Builder>> {
+        let named = self.config.as_ref().map(Builder::templates_from_file).transpose()?;
+        Ok(named.into_iter().flatten().map(|(name, base)| (name, self.over(base))).collect())
+    }
+
+    pub(crate) fn refuse_expose(&self, hint: &str) -> Result<()> {
+        self.expose.first().map_or(Ok(()), |port| {
+            Err(report::problem(&format!("expose port {port}"), "there is no one sandbox to expose", hint))
+        })
+    }
+
+    fn over(&self, base: Builder) -> Builder {
         let forward_env = match self.forward_env.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             [] => None,
             ["true"] => Some(ForwardEnv::All(true)),
@@ -169,8 +190,7 @@ impl Policy {
                 Some(names.into())
             }
         };
-        Ok(base
-            .each(&self.provider, Builder::provider)
+        base.each(&self.provider, Builder::provider)
             .each(&self.isolation, Builder::isolation)
             .each(&self.workspace, Builder::workspace)
             .each(&self.workspace_parent, Builder::workspace_parent)
@@ -186,6 +206,7 @@ impl Policy {
             .each(&self.env, |builder, (name, value)| builder.env(name, value))
             .each(&forward_env, Builder::forward_env)
             .each(&self.timeout, Builder::timeout)
+            .each(&self.ttl, Builder::ttl)
             .each(&self.memory, Builder::memory)
             .each(&self.cpus, Builder::cpus)
             .each(&self.max_processes, Builder::max_processes)
@@ -195,7 +216,7 @@ impl Policy {
             .each(&self.preload, Builder::preload)
             .each(self.forkable.then_some(&true), Builder::forkable)
             .each(&self.snapshot, Builder::snapshot)
-            .each(&self.transcript, Builder::transcript))
+            .each(&self.transcript, Builder::transcript)
     }
 
     /// Starts the sandbox, unless this is a dry run.
@@ -208,12 +229,17 @@ impl Policy {
             return report::print(&if json { as_json() } else { plan }).map(|()| None);
         }
         let sandbox = Sandbox::with_config(config).await?;
+        self.announce(&sandbox).await.map(|()| Some(sandbox))
+    }
+
+    /// Exposes the ports, and says where they and a kept workspace are.
+    pub(crate) async fn announce(&self, sandbox: &Sandbox<impl NetworkPolicy>) -> Result<()> {
         if sandbox.config().keep_workspace() && sandbox.config().workspace().is_none() {
             report::note(&format!("the workspace is kept at {}", sandbox.working_dir().display()));
         }
         for &port in &self.expose {
             report::note(&format!("port {port} is reachable at {}", sandbox.expose(port).await?));
         }
-        Ok(Some(sandbox))
+        Ok(())
     }
 }

@@ -72,6 +72,8 @@ pub enum Request {
     },
     /// Answered by [`Gauges`].
     Gauges,
+    /// Answered by [`Usage`].
+    Usage,
     /// A job for a process of the parent sandbox to fork into. Answered like [`Request::Spawn`] with piped
     /// output and a channel, and last among the descriptors the door to hand to that process.
     Admit,
@@ -127,9 +129,9 @@ pub enum Streams {
     },
 }
 
-/// The job runs. Carries the owner's ends of those that exist, in this order: standard input,
+/// The job runs, and this is its leader's id. Carries the owner's ends of those that exist, in this order: standard input,
 /// standard output (or the terminal), standard error, the channel.
-pub type Started = Result<(), Failure>;
+pub type Started = Result<Option<i32>, Failure>;
 
 /// What the owner asks of a job. Closing the socket is like [`Order::Expire`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -186,6 +188,8 @@ pub enum Event {
 pub enum FileCall {
     /// Open a regular file for reading.
     Open,
+    /// Open a folder for reading.
+    OpenFolder,
     /// Open a regular file for writing, empty.
     Create {
         /// The permission bits to give it. Unset, an existing file keeps its own.
@@ -244,6 +248,17 @@ pub struct Stat {
     pub modified: (i64, u32),
     /// The target, for a symbolic link.
     pub target: Option<OsString>,
+}
+
+/// What a sandbox's processes and scratch folders take now.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Usage {
+    /// Processor time of the live processes and those that they have waited for, in milliseconds.
+    pub cpu: u64,
+    /// Bytes of memory, without files.
+    pub memory: u64,
+    /// Bytes in the scratch folders, and how many they hold.
+    pub scratch: Option<(u64, u64)>,
 }
 
 /// Signs that the sandbox has run into a limit. The counts only grow.

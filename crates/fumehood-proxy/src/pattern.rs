@@ -54,6 +54,24 @@ impl HostPattern {
             }
     }
 
+    /// Whether it names every host and port that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let covers_hosts = match (&self.hosts, &other.hosts) {
+            // That is a way into the host's loopback, which only the same entry gives.
+            _ if other.forwarded_port().is_some() => return self == other,
+            (_, Hosts::One(host)) => {
+                Self { port: None, ..self.clone() }.names(&Target { host: host.clone(), port: 0 })
+            }
+            (Hosts::Any, Hosts::Any | Hosts::Beneath(_)) => true,
+            (Hosts::Beneath(parent), Hosts::Beneath(name)) => {
+                format!(".{name}").ends_with(&format!(".{parent}"))
+            }
+            (Hosts::Range(range), Hosts::Range(inner)) => range.contains(inner),
+            _ => false,
+        };
+        covers_hosts && self.port.is_none_or(|port| Some(port) == other.port)
+    }
+
     /// Whether it is one name, and not this machine's.
     #[doc(hidden)]
     pub fn is_one_name(&self) -> bool {
@@ -128,6 +146,30 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_pattern_covers_only_what_is_no_wider() {
+        let covers =
+            |wide: &str, narrow: &str| wide.parse::<HostPattern>().unwrap().covers(&narrow.parse().unwrap());
+        for (wide, narrow) in [
+            ("*", "*.a.test"),
+            ("*.a.test", "*.b.a.test"),
+            ("a.test", "a.test:443"),
+            ("10.0.0.0/8", "10.1.0.0/16"),
+            ("*", "a.test"),
+        ] {
+            assert!(covers(wide, narrow) && !covers(narrow, wide), "{wide} {narrow}");
+        }
+        for (wide, other) in [
+            ("*", "10.0.0.1"),
+            ("*", "10.0.0.0/8"),
+            ("*", "localhost:80"),
+            ("*.a.test", "a.test"),
+            ("*.a.test", "*.ba.test"),
+        ] {
+            assert!(!covers(wide, other), "{wide} {other}");
+        }
+    }
 
     fn names(pattern: &str, host: &str, port: u16) -> bool {
         pattern.parse::<HostPattern>().unwrap().names(&Target { host: Host::parse(host).unwrap(), port })

@@ -1,12 +1,22 @@
-//! The front ends of fumehood that serve other programs. Each sits on [`fumehood::Sandbox`] alone.
+//! The front ends of fumehood that serve other programs. Each sits on `fumehood::Sandbox` alone.
 //!
-//! This crate is internal and has no stable interface.
+//! This crate is internal and has no stable interface: depend on `fumehood`.
 
+pub mod e2b;
+pub mod mcp;
 pub mod rpc;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 /// No lock here guards a state that a panic could leave half changed.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Each sandbox takes about ten descriptors. The launcher is already running, so guests keep the old limit.
+fn raise_file_limit() -> std::io::Result<()> {
+    let files = getrlimit(Resource::Nofile);
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?)
 }

@@ -16,7 +16,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::providers::Started;
-use crate::{ByteSize, Chunk, Enforced, ExitStatus, FileInfo, Limit, Result, SandboxConfigData, Stream};
+use crate::{
+    ByteSize, Chunk, Enforced, ExitStatus, FileInfo, Limit, Result, SandboxConfigData, Stream, Usage,
+};
 
 pub(crate) type Environment = BTreeMap<OsString, OsString>;
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
@@ -40,6 +42,8 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Whether the sandbox's own storage is full.
     async fn is_full(&self) -> bool;
+
+    async fn usage(&self) -> Result<Usage>;
 
     /// How it is copied, if it can be.
     fn copies(&self) -> Option<&dyn Copies> {
@@ -140,6 +144,8 @@ pub(crate) struct Spec {
 
 /// A process and all that it starts. Dropping every part before it has exited ends them all.
 pub(crate) struct Process {
+    /// Its id as the guest sees it.
+    pub(crate) id: Option<u32>,
     pub(crate) stdin: Option<Writer>,
     pub(crate) channel: Option<Writer>,
     pub(crate) events: Box<dyn Events>,
@@ -221,6 +227,10 @@ pub(crate) trait Files: Send + Sync {
     async fn open(&self, path: &Path) -> io::Result<(Reader, u64)>;
     /// Opens a regular file for writing, empty.
     async fn create(&self, path: &Path, mode: Option<u32>) -> io::Result<Writer>;
+    /// Opens a path, where its descriptor can be had.
+    async fn descriptor(&self, _path: &Path, _how: Opening) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
     async fn stat(&self, path: &Path, follow: bool) -> io::Result<FileInfo>;
     /// Fails if there are more than `most` entries.
     async fn list(&self, path: &Path, most: usize) -> io::Result<Vec<FileInfo>>;
@@ -229,6 +239,14 @@ pub(crate) trait Files: Send + Sync {
     async fn unlink(&self, path: &Path) -> io::Result<()>;
     async fn remove_dir(&self, path: &Path) -> io::Result<()>;
     async fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Opening {
+    Read,
+    /// A regular file, empty and for writing.
+    Create,
+    Folder,
 }
 
 /// Signs that a sandbox has run into a limit. The counts only grow.

@@ -20,8 +20,8 @@ use crate::providers::Started;
 use crate::runtime::lock;
 use crate::transcript::Transcript;
 use crate::{
-    Capability, CellError, Error, Limit, Output, Provider, Result, SandboxConfigData, Snapshot, files,
-    packages, runtime,
+    Capability, CellError, Error, Limit, Output, Provider, Result, SandboxConfigData, Snapshot, TimeLimit,
+    files, packages, runtime,
 };
 
 pub(crate) struct Core {
@@ -208,6 +208,19 @@ impl Core {
     /// Runs a server until the sandbox ends.
     pub(crate) fn keep_running(&self, server: impl Future<Output = ()> + Send + 'static) {
         lock(&self.tasks).as_mut().map(|tasks| tasks.spawn(server));
+    }
+
+    pub(crate) fn end_when_time_is_up(self: &Arc<Self>) {
+        let Some((ttl, runtime)) =
+            self.config.ttl().and_then(TimeLimit::duration).zip(runtime::handle().ok())
+        else {
+            return;
+        };
+        let (core, _entered) = (Arc::downgrade(self), runtime.enter());
+        self.keep_running(async move {
+            tokio::time::sleep(ttl).await;
+            tokio::task::spawn_blocking(move || core.upgrade().map(|core| core.destroy()));
+        });
     }
 
     /// The start of some work, for [`Self::complete`].

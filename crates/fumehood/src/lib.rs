@@ -46,6 +46,7 @@ mod state;
 mod text;
 mod transcript;
 mod units;
+mod usage;
 mod words;
 
 pub use fumehood_proxy::{
@@ -57,7 +58,7 @@ pub use self::command::{Child, ChildHandle, ChildStdin, Command, Stdio};
 pub use self::config::{ForwardEnv, SandboxConfig, SandboxConfigBuilder, SandboxConfigData};
 pub use self::enforced::{Enforced, Shortfall};
 pub use self::error::{Error, ErrorKind, Result};
-pub use self::files::{FileInfo, FileKind, Transfer};
+pub use self::files::{Change, ChangeKind, FileInfo, FileKind, FileReader, FileWriter, Transfer, Watcher};
 pub use self::host_tools::HostTool;
 #[doc(hidden)]
 pub use self::interpreter::end_templates;
@@ -70,7 +71,10 @@ pub use self::output::{
 #[doc(hidden)]
 pub use self::providers::fork_launcher;
 pub use self::providers::{Capability, Provider};
-pub use self::sandbox::Sandbox;
+pub use self::sandbox::{Paused, Sandbox};
 pub use self::snapshot::Snapshot;
+#[doc(hidden)]
+pub use self::state::folder as state_folder;
 pub use self::text::escape_controls;
 pub use self::units::{ByteSize, TimeLimit};
+pub use self::usage::Usage;

@@ -1,5 +1,6 @@
 //! The public face of a sandbox.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::net::SocketAddr;
@@ -8,13 +9,14 @@ use std::sync::Arc;
 
 use executor_core::Executor;
 
+use crate::backend::Frozen;
 use crate::callbacks::Callbacks;
 use crate::core::Core;
 use crate::interpreter::Interpreters;
 use crate::{
-    Cell, Command, DenyAll, Enforced, Error, FileInfo, ModelTool, NetworkPolicy, Output, Result,
-    SandboxConfig, SandboxConfigData, Snapshot, ToolResult, Transfer, files, fork, model_tools, network,
-    runtime,
+    Cell, Command, DenyAll, Enforced, Error, FileInfo, FileReader, FileWriter, Language, ModelTool,
+    NetworkPolicy, Output, Result, SandboxConfig, SandboxConfigData, Snapshot, ToolResult, Transfer, Usage,
+    Watcher, files, fork, model_tools, network, runtime,
 };
 
 /// The kernel refuses a single argument of 128 KiB.
@@ -31,6 +33,18 @@ pub struct Sandbox<N: NetworkPolicy = DenyAll> {
     pub(crate) core: Arc<Core>,
     interpreters: Interpreters,
     policy: PhantomData<N>,
+}
+
+/// While this is held, no process that a sandbox had runs. Time limits go on.
+#[must_use]
+pub struct Paused {
+    _frozen: Frozen,
+}
+
+impl fmt::Debug for Paused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Paused").finish_non_exhaustive()
+    }
 }
 
 impl Sandbox<DenyAll> {
@@ -75,6 +89,7 @@ impl<N: NetworkPolicy> Sandbox<N> {
     }
 
     fn around(interpreters: Interpreters) -> Self {
+        interpreters.core.end_when_time_is_up();
         Self { core: interpreters.core.clone(), interpreters, policy: PhantomData }
     }
 
@@ -95,7 +110,22 @@ impl<N: NetworkPolicy> Sandbox<N> {
 
     /// Stores the guest's files until the snapshot is deleted. Its processes are held still meanwhile.
     pub async fn snapshot(&self) -> Result<Snapshot> {
-        runtime::enter(Snapshot::take(&self.core)).await
+        self.snapshot_with_labels(BTreeMap::new()).await
+    }
+
+    /// Likewise, with up to 16K of text of your own, which [`Snapshot::labels`] gives back.
+    pub async fn snapshot_with_labels(&self, labels: BTreeMap<String, String>) -> Result<Snapshot> {
+        runtime::enter(Snapshot::take(&self.core, labels)).await
+    }
+
+    /// Stops every process until the answer is dropped. Their memory stays.
+    pub async fn pause(&self) -> Result<Paused> {
+        Ok(Paused { _frozen: runtime::enter(self.core.copies("pause the sandbox")?.freeze()).await? })
+    }
+
+    /// What it takes of the machine now.
+    pub async fn usage(&self) -> Result<Usage> {
+        runtime::enter(self.core.backend().usage()).await
     }
 
     /// Its unique id.
@@ -169,6 +199,11 @@ impl<N: NetworkPolicy> Sandbox<N> {
         runtime::enter(network::expose(&self.core, port)).await
     }
 
+    /// Connects to a port of the guest's loopback, for this process alone. The stream does not block.
+    pub async fn connect(&self, port: u16) -> Result<std::net::TcpStream> {
+        runtime::enter(network::connect(&self.core, port)).await
+    }
+
     /// Prepares to run a program, which is looked up on the guest's `PATH`.
     pub fn command(&self, program: impl Into<String>) -> Command<'_> {
         Command::new(&self.core, program.into().into())
@@ -224,10 +259,20 @@ impl<N: NetworkPolicy> Sandbox<N> {
         runtime::enter(self.interpreters.reset()).await
     }
 
+    /// Likewise for one interpreter, by the name that [`Cell::interpreter`] gave it.
+    pub async fn reset_interpreter(&self, language: Language, name: &str) -> Result<()> {
+        runtime::enter(self.interpreters.reset_one(language, name)).await
+    }
+
     /// The tools to offer a model: `execute_code`, `sandbox_write_file` and `sandbox_read_file`. Their
     /// descriptions say what this sandbox allows.
     pub fn model_tools(&self) -> Vec<ModelTool> {
         model_tools::describe(&self.core)
+    }
+
+    /// More tools to offer: `run_command`, `sandbox_list_files` and `sandbox_reset`.
+    pub fn extra_model_tools(&self) -> Vec<ModelTool> {
+        model_tools::describe_extras(&self.core)
     }
 
     /// Carries out a model's call, whose `arguments` are a JSON object. Bad arguments give a result that
@@ -244,6 +289,38 @@ impl<N: NetworkPolicy> Sandbox<N> {
     /// Writes a file, and makes the folders above it.
     pub async fn write_file(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()> {
         runtime::enter(files::write(&self.core, path.as_ref(), contents.as_ref())).await
+    }
+
+    /// Opens a file of any length, to read it in pieces.
+    pub async fn open_file(&self, path: impl AsRef<Path>) -> Result<FileReader> {
+        runtime::enter(FileReader::open(&self.core, path.as_ref())).await
+    }
+
+    /// Makes or empties a file, and the folders above it, to write it in pieces.
+    pub async fn create_file(&self, path: impl AsRef<Path>) -> Result<FileWriter> {
+        runtime::enter(FileWriter::create(&self.core, path.as_ref())).await
+    }
+
+    /// Likewise, with these extended attributes in place of all whose names start with `user.` and `prefix`.
+    #[doc(hidden)]
+    pub async fn create_file_with_attributes(
+        &self,
+        path: &Path,
+        prefix: &str,
+        attributes: &BTreeMap<String, String>,
+    ) -> Result<FileWriter> {
+        runtime::enter(files::create_with_attributes(&self.core, path, prefix, attributes)).await
+    }
+
+    /// Those attributes of a regular file.
+    #[doc(hidden)]
+    pub async fn attributes(&self, path: &Path, prefix: &str) -> Result<BTreeMap<String, String>> {
+        runtime::enter(files::attributes(&self.core, path, prefix)).await
+    }
+
+    /// Watches a folder for changes, and with `recursive` up to 4096 beneath it.
+    pub async fn watch(&self, path: impl AsRef<Path>, recursive: bool) -> Result<Watcher> {
+        runtime::enter(Watcher::start(&self.core, path.as_ref(), recursive)).await
     }
 
     /// Makes a folder and those above it, unless they exist.

@@ -3,6 +3,7 @@
 //! A snapshot is one file, `snapshots/ID` in the state directory: the line `fumehood snapshot 1`, a line of
 //! JSON, and the archive that `fumehood-jail` describes. It gets its name only once it is whole and on disk.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -39,6 +40,8 @@ struct Header {
     sandbox: String,
     provider: String,
     parts: Vec<String>,
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
 }
 
 impl Snapshot {
@@ -98,7 +101,7 @@ impl Snapshot {
         Ok((Self { id: id.to_owned(), path, size, header, warnings: Vec::new() }, file))
     }
 
-    pub(crate) async fn take(core: &Core) -> Result<Self> {
+    pub(crate) async fn take(core: &Core, labels: BTreeMap<String, String>) -> Result<Self> {
         let step = "take a snapshot";
         let (copies, folder) = (core.copies(step)?, state::folder(FOLDER)?);
         let id = format!("snap-{}", crate::core::new_id());
@@ -116,8 +119,12 @@ impl Snapshot {
             sandbox: core.id.clone(),
             provider: core.provider.name().into(),
             parts: copies.parts(),
+            labels,
         };
         let json = serde_json::to_string(&header).map_err(|error| Error::provider(step, error))?;
+        if json.len() > 17 << 10 {
+            return Err(Error::config(step, "its labels are longer than 16K", "shorten them"));
+        }
         file.write_all(format!("{MAGIC}{VERSION}\n{json}\n").as_bytes()).map_err(failed)?;
         let frozen = copies.freeze().await?;
         let warnings = copies.pack(&file).await?;
@@ -164,6 +171,11 @@ impl Snapshot {
     /// That sandbox's provider.
     pub fn provider(&self) -> &str {
         &self.header.provider
+    }
+
+    /// The text that it was given when it was taken.
+    pub fn labels(&self) -> &BTreeMap<String, String> {
+        &self.header.labels
     }
 
     /// What was left out. Only the value that [`Sandbox::snapshot`](crate::Sandbox::snapshot) returns has these.

@@ -20,7 +20,7 @@ pub(crate) fn location() -> Result<PathBuf> {
 /// A folder of the state directory, made if need be.
 ///
 /// What lies there says which folders a sweep removes, so nobody else may be able to write it.
-pub(crate) fn folder(name: &str) -> Result<PathBuf> {
+pub fn folder(name: &str) -> Result<PathBuf> {
     let path = location()?.join(name);
     let found = path.metadata().or_else(|_| {
         DirBuilder::new().recursive(true).mode(0o700).create(&path)?;

@@ -18,6 +18,14 @@ const PAGE: usize = 256;
 pub(super) fn serve(path: &Path, call: &FileCall, opened: &mut Option<OwnedFd>) -> Result<FileReply> {
     match call {
         FileCall::Open => return open_regular(path, OFlags::RDONLY, None, opened),
+        FileCall::OpenFolder => {
+            let folder = open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+            if is_forbidden_in_proc(&folder, false)? {
+                return Err(Errno::ACCESS);
+            }
+            *opened = Some(folder);
+            Ok(())
+        }
         FileCall::Create { mode } => {
             return open_regular(path, OFlags::WRONLY | OFlags::CREATE, *mode, opened);
         }
@@ -78,7 +86,14 @@ fn is_forbidden_in_proc(file: &OwnedFd, writing: bool) -> Result<bool> {
         return Ok(false);
     }
     let path = fs::readlink(format!("/proc/self/fd/{}", file.as_raw_fd()), Vec::new())?;
-    let harmless = [c"/proc/cpuinfo", c"/proc/meminfo", c"/proc/loadavg", c"/proc/uptime", c"/proc/version"];
+    let harmless = [
+        c"/proc/cpuinfo",
+        c"/proc/meminfo",
+        c"/proc/loadavg",
+        c"/proc/uptime",
+        c"/proc/version",
+        c"/proc/sys/kernel/random/boot_id",
+    ];
     Ok(writing || !harmless.contains(&path.as_c_str()))
 }
 

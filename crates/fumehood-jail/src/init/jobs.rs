@@ -88,7 +88,7 @@ impl Jobs {
             Ok((leader, door, ends)) => {
                 let ends: Vec<_> = ends.iter().map(AsFd::as_fd).collect();
                 // If the owner has given up, the closed socket ends the job on the next turn.
-                wire::send(&socket, &Started::Ok(()), &ends).ok();
+                wire::send(&socket, &Started::Ok(leader.map(|pid| pid.as_raw_nonzero().get())), &ends).ok();
                 self.live.push(Job {
                     socket,
                     tag,

@@ -217,6 +217,7 @@ impl Init {
                 self.jobs.start(&spawn, reply);
                 self.watch.wake();
             }
+            Request::Usage => _ = wire::send(reply, &self.watch.usage(self.tags), &[]),
             Request::Admit => self.jobs.admit(reply),
             Request::Nest => _ = self.heritage.map(|heritage| nest::begin(heritage, owner, reply)),
             Request::Freeze => self.freezer.freeze(self.tags, &self.jobs.interpreters(), reply),

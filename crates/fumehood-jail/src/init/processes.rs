@@ -37,6 +37,8 @@ pub(super) struct Status {
     state: u8,
     pub(super) parent: Option<Pid>,
     pub(super) threads: u64,
+    /// Its processor time, with that of the children it has waited for.
+    pub(super) ticks: u64,
 }
 
 impl Status {
@@ -59,6 +61,7 @@ pub(super) fn status(pid: Pid) -> Option<Status> {
         name: head.split_once('(')?.1.to_owned(),
         state: fields.first()?.bytes().next()?,
         parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
+        ticks: fields.get(11..15)?.iter().filter_map(|field| field.parse::<u64>().ok()).sum(),
         threads: fields.get(17)?.parse().ok()?,
     })
 }

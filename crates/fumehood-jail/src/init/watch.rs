@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::processes::{self, Tags};
 use crate::Cgroups;
 use crate::plan::Limits;
-use crate::protocol::Gauges;
+use crate::protocol::{Gauges, Usage};
 
 /// About as fast as a guest can touch new memory, in bytes a second. The next look comes before a
 /// guest growing at this rate would reach the limit, so an idle sandbox costs next to nothing.
@@ -67,6 +67,17 @@ impl Watch {
         }
         let scratch = rustix::fs::statvfs(SCRATCH).ok().filter(|_| self.confined);
         Gauges { scratch_full: scratch.is_some_and(|it| it.f_bavail == 0 || it.f_favail == 0), ..self.gauges }
+    }
+
+    pub(super) fn usage(&self, tags: Tags) -> Usage {
+        let (pids, scratch) = (tags.processes(), rustix::fs::statvfs(SCRATCH).ok().filter(|_| self.confined));
+        let ticks: u64 =
+            pids.iter().filter_map(|&pid| processes::status(pid)).map(|status| status.ticks).sum();
+        Usage {
+            cpu: ticks * 1000 / rustix::param::clock_ticks_per_second(),
+            memory: pids.iter().map(|&pid| proportional(pid).unwrap_or_else(|| resident(pid))).sum(),
+            scratch: scratch.map(|it| (scratch_bytes(), it.f_blocks * it.f_frsize)),
+        }
     }
 
     /// `RLIMIT_NPROC` enforces the limit but keeps no count. The process that was refused may have gone

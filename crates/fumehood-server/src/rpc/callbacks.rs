@@ -41,7 +41,8 @@ struct Asker(mpsc::UnboundedSender<Value>, Arc<Questions>);
 pub(super) struct Callbacks(Asker);
 
 /// Asks one of the client's functions. Anything but a clear yes is a refusal.
-pub(super) struct Policy(Asker, usize);
+#[derive(Clone)]
+pub struct Policy(Asker, usize);
 
 impl NetworkPolicy for Policy {
     async fn check(&self, request: &DomainRequest) -> bool {

@@ -116,16 +116,19 @@ pub(super) struct Invocation {
     terminal: Option<(u16, u16)>,
     /// Whether the client reads all output from the start.
     followed: bool,
+    /// Whether the client writes to it all the same.
+    #[serde(default)]
+    piped: bool,
 }
 
 pub(super) struct Open {
-    pub(super) sandbox: Served,
+    pub(super) sandbox: Arc<Served>,
     pub(super) callbacks: Callbacks,
     work: Mutex<HashMap<u64, Arc<Work>>>,
 }
 
 impl Open {
-    pub(super) fn new(sandbox: Served, callbacks: Callbacks) -> Self {
+    pub(super) fn new(sandbox: Arc<Served>, callbacks: Callbacks) -> Self {
         Self { sandbox, callbacks, work: Mutex::default() }
     }
 
@@ -158,8 +161,9 @@ impl Open {
                 // A followed command is a `run` with a listener, and has that call's defaults.
                 let (followed, timeout) =
                     (invocation.followed, invocation.timeout.unwrap_or(sandbox.config().timeout()));
-                let command = invocation.command(sandbox, body);
-                let command = if followed { command.timeout(timeout) } else { command.stdin(Stdio::Piped) };
+                let (piped, command) = (invocation.piped, invocation.command(sandbox, body));
+                let command = if followed { command.timeout(timeout) } else { command };
+                let command = if followed && !piped { command } else { command.stdin(Stdio::Piped) };
                 self.keep(id, Work::command(command.spawn().await?, followed));
             }
             Method::Next { work } => return Ok(self.work(work)?.next().await),

@@ -1,4 +1,4 @@
-//! The protocol between the Python package and the binary. It is internal: each side checks the other's
+//! The protocol between the Python package and the binary, and on the sockets of detached sandboxes. It is internal: each side checks the other's
 //! version.
 //!
 //! The client sends `{"id", "sandbox", "method", ...}` and gets `{"id", "result"}` or `{"id", "error"}`.
@@ -7,9 +7,12 @@
 
 mod callbacks;
 mod calls;
+mod client;
 mod frame;
+mod keeper;
 mod reply;
 mod sandboxes;
+mod sockets;
 mod streams;
 
 use std::collections::HashMap;
@@ -17,34 +20,51 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use rustix::process::{PidfdFlags, Resource, Rlimit, getppid, getrlimit, pidfd_open, setrlimit};
+use rustix::process::{PidfdFlags, getppid, pidfd_open};
 use serde_json::json;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
+pub use self::client::{Answer, Client};
 use self::frame::Frame;
+pub use self::keeper::Keeper;
 use self::sandboxes::Sandboxes;
 
-/// Serves the parent process on standard input, which must be a Unix socket, until the parent closes it
-/// or dies. Every sandbox then ends.
-pub async fn serve_parent() -> io::Result<()> {
-    // Each sandbox takes about ten descriptors. The launcher is already running, so guests keep the old limit.
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+/// Takes standard input, which must be a Unix socket.
+fn take_stdin() -> io::Result<UnixStream> {
     let socket = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
     socket.set_nonblocking(true)?;
+    UnixStream::from_std(socket)
+}
+
+/// Serves the parent process on standard input until the parent closes it or dies. Every sandbox then ends.
+pub async fn serve_parent() -> io::Result<()> {
+    crate::raise_file_limit()?;
     // A forked child of the parent may keep the socket open.
     let parent = pidfd_open(getppid().ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
     let parent = tokio::net::unix::pipe::Receiver::from_owned_fd_unchecked(parent)?;
     tokio::select! {
-        served = serve(UnixStream::from_std(socket)?) => served,
+        served = serve(take_stdin()?, None) => served,
         died = parent.readable() => died,
     }
 }
 
-async fn serve(socket: UnixStream) -> io::Result<()> {
+/// Serves standard input likewise, but detaches the sandbox that is made there, and stays for it.
+pub async fn serve_and_keep() -> io::Result<()> {
+    let keeper = Keeper::new()?;
+    let mut first = tokio::spawn(serve(take_stdin()?, Some(keeper.clone())));
+    tokio::select! {
+        _ = &mut first => {}
+        () = keeper.first_sandbox() => {}
+    }
+    keeper.finish().await;
+    Ok(())
+}
+
+async fn serve(socket: UnixStream, keeper: Option<Arc<Keeper>>) -> io::Result<()> {
     let (reader, mut writer) = socket.into_split();
     let (replies, mut outbox) = mpsc::channel::<Frame>(16);
     writer.write_all(&Frame::from(json!({ "version": env!("CARGO_PKG_VERSION") })).encode()).await?;
@@ -56,7 +76,7 @@ async fn serve(socket: UnixStream) -> io::Result<()> {
     };
     let ended: io::Result<()> = tokio::select! {
         written = write => written,
-        read = dispatch(BufReader::new(reader), replies) => read,
+        read = dispatch(BufReader::new(reader), replies, Sandboxes::new(keeper)) => read,
     };
     use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
     ended.or_else(|error| {
@@ -67,8 +87,9 @@ async fn serve(socket: UnixStream) -> io::Result<()> {
 async fn dispatch(
     mut reader: impl tokio::io::AsyncRead + Unpin,
     replies: mpsc::Sender<Frame>,
+    sandboxes: Sandboxes,
 ) -> io::Result<()> {
-    let (sandboxes, mut tasks) = (Arc::new(Sandboxes::default()), JoinSet::new());
+    let (sandboxes, mut tasks) = (Arc::new(sandboxes), JoinSet::new());
     let mut running = HashMap::<u64, AbortHandle>::new();
     loop {
         let request = Frame::read(&mut reader).await?;

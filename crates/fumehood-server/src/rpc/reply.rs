@@ -36,7 +36,7 @@ impl Name {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) struct Failure {
     kind: ErrorKind,
     step: String,
@@ -44,6 +44,14 @@ pub(super) struct Failure {
     hint: Option<String>,
     path: Option<Name>,
     errno: Option<i32>,
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let escape = fumehood::escape_controls;
+        write!(f, "cannot {}\n  cause: {}", escape(&self.step), escape(&self.cause))?;
+        self.hint.as_deref().map_or(Ok(()), |hint| write!(f, "\n  hint: {}", escape(hint)))
+    }
 }
 
 pub(super) type Result<T = Frame> = std::result::Result<T, Box<Failure>>;

@@ -4,14 +4,16 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use fumehood::{Sandbox, SandboxConfigBuilder, SandboxConfigData, Snapshot};
+use fumehood::{ErrorKind, Sandbox, SandboxConfigBuilder, SandboxConfigData, Snapshot};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::callbacks::{Callbacks, Policy, Questions, ToolSpec};
 use super::calls::Open;
 use super::frame::Frame;
-use super::reply::{self, Result, closed, parse};
+use super::keeper::Keeper;
+use super::reply::{self, Name, Result, closed, failure, parse};
+use super::sockets::Sockets;
 use crate::lock;
 
 pub(super) type Served = Sandbox<Option<Policy>>;
@@ -26,6 +28,13 @@ enum Method {
         keys: Vec<u64>,
     },
     Destroy,
+    /// These two are for a detached sandbox, by its id.
+    Attach {
+        name: String,
+    },
+    LetGo,
+    /// Gives the folder of their sockets.
+    Sockets,
     /// These two go by the key of the first sandbox of a family, and work while any of it is left.
     NextQuestion,
     Answer {
@@ -48,13 +57,18 @@ struct Hooks {
     policy: Option<usize>,
 }
 
-#[derive(Default)]
 pub(super) struct Sandboxes {
+    /// If there is one, every sandbox here is detached.
+    keeper: Option<Arc<Keeper>>,
     open: Mutex<HashMap<u64, Arc<Open>>>,
     questions: Mutex<HashMap<u64, Arc<Questions>>>,
 }
 
 impl Sandboxes {
+    pub(super) fn new(keeper: Option<Arc<Keeper>>) -> Self {
+        Self { keeper, open: Mutex::default(), questions: Mutex::default() }
+    }
+
     pub(super) async fn answer(&self, id: u64, Frame { mut head, body }: Frame) -> Result {
         let key = head["sandbox"].as_u64().unwrap_or_default();
         let questions = || lock(&self.questions).get(&key).cloned().map_or_else(closed, Ok);
@@ -66,13 +80,33 @@ impl Sandboxes {
                 let parent = self.get(key)?;
                 let forks = keys.iter().zip(parent.sandbox.fork_many(keys.len()).await?);
                 let facts = forks.map(|(&key, fork)| self.add(key, fork, parent.callbacks.for_fork()));
-                return Ok(facts.collect::<Value>().into());
+                return Ok(facts.collect::<Result<Value>>()?.into());
             }
             Method::Destroy => {
                 let open = lock(&self.open).remove(&key);
-                if let Some(open) = open {
-                    open.sandbox.destroy().await?;
+                match (open, &self.keeper) {
+                    (Some(open), Some(keeper)) => keeper.destroy(open.sandbox.id()).await?,
+                    (Some(open), None) => open.sandbox.destroy().await?,
+                    (None, _) => {}
                 }
+            }
+            Method::Attach { name } => {
+                let (sandbox, facts) =
+                    self.keeper.as_ref().and_then(|keeper| keeper.find(&name)).map_or_else(closed, Ok)?;
+                lock(&self.open).insert(key, Arc::new(Open::new(sandbox, Callbacks::new().0)));
+                return Ok(facts.into());
+            }
+            Method::LetGo => drop(lock(&self.open).remove(&key)),
+            Method::Sockets => {
+                let sockets = Sockets::open().map_err(|error| {
+                    failure(
+                        ErrorKind::Config,
+                        "find the detached sandboxes",
+                        error,
+                        "check FUMEHOOD_STATE_DIR",
+                    )
+                })?;
+                return Ok(json!(Name::of(sockets.path)).into());
             }
             Method::NextQuestion => return Ok(questions()?.next().await.into()),
             Method::Answer { question, error } => {
@@ -97,10 +131,14 @@ impl Sandboxes {
     }
 
     /// Returns what the client keeps of it.
-    fn add(&self, key: u64, sandbox: Served, callbacks: Callbacks) -> Value {
-        let facts = reply::facts(&sandbox);
+    fn add(&self, key: u64, sandbox: Served, callbacks: Callbacks) -> Result<Value> {
+        let sandbox = Arc::new(sandbox);
+        let facts = self
+            .keeper
+            .as_ref()
+            .map_or_else(|| Ok(reply::facts(&sandbox)), |keeper| keeper.keep(sandbox.clone()))?;
         lock(&self.open).insert(key, Arc::new(Open::new(sandbox, callbacks)));
-        facts
+        Ok(facts)
     }
 
     async fn create(
@@ -115,11 +153,12 @@ impl Sandboxes {
             .into_iter()
             .fold(SandboxConfigBuilder::from(settings), |builder, tool| builder.tool(callbacks.tool(tool)));
         let builder = if namespace.is_empty() { builder } else { builder.namespace(namespace) };
+        let builder = if self.keeper.is_some() { Keeper::settings(builder) } else { builder };
         let builder = builder.network(policy.map(|index| callbacks.policy(index)));
         let sandbox = Sandbox::with_config(builder.build()?).await?;
         let mut families = lock(&self.questions);
         families.retain(|_, questions| !questions.have_ended());
         families.insert(key, questions);
-        Ok(self.add(key, sandbox, callbacks).into())
+        Ok(self.add(key, sandbox, callbacks)?.into())
     }
 }

@@ -24,12 +24,24 @@ struct Feed {
     result: Option<fumehood::Result<Output>>,
 }
 
-/// Dropping it interrupts a cell. A command runs on until its sandbox ends.
+/// Dropping it interrupts a cell. A command runs on until its sandbox ends, unless it was followed from the start.
 pub(super) struct Work {
     feed: Arc<watch::Sender<Feed>>,
     pub(super) handle: Option<ChildHandle>,
     pub(super) stdin: Mutex<Option<ChildStdin>>,
     _task: JoinSet<()>,
+    _leash: Option<Leash>,
+}
+
+/// Ends a command that is still running when its client goes.
+struct Leash(ChildHandle, Arc<watch::Sender<Feed>>);
+
+impl Drop for Leash {
+    fn drop(&mut self) {
+        if self.1.borrow().result.is_none() {
+            self.0.kill();
+        }
+    }
 }
 
 enum Source {
@@ -40,7 +52,13 @@ enum Source {
 impl Work {
     pub(super) fn command(mut child: Child, followed: bool) -> Self {
         let (handle, stdin) = (child.handle(), child.stdin.take());
-        Self { handle: Some(handle), stdin: stdin.into(), ..Self::follow(Source::Command(child), followed) }
+        let work = Self::follow(Source::Command(child), followed);
+        Self {
+            _leash: followed.then(|| Leash(handle.clone(), work.feed.clone())),
+            handle: Some(handle),
+            stdin: stdin.into(),
+            ..work
+        }
     }
 
     pub(super) fn cell(cell: RunningCell) -> Self {
@@ -65,7 +83,7 @@ impl Work {
             };
             filled.send_modify(|feed| feed.result = Some(result));
         });
-        Self { feed, handle: None, stdin: Mutex::default(), _task: task }
+        Self { feed, handle: None, stdin: Mutex::default(), _task: task, _leash: None }
     }
 
     /// All output that waits, as soon as there is any. None at all means that the work has ended.

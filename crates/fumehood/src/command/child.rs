@@ -16,6 +16,7 @@ use crate::{Chunk, Error, Output, Result, runtime};
 pub struct Child {
     /// Its standard input, if that is piped. Dropping it gives end of file.
     pub stdin: Option<ChildStdin>,
+    pub(super) id: Option<u32>,
     pub(super) chunks: mpsc::Receiver<Chunk>,
     pub(super) handle: ChildHandle,
     pub(super) ending: Ending,
@@ -28,6 +29,11 @@ pub(super) enum Ending {
 }
 
 impl Child {
+    /// Its process id as the guest sees it, unless a limit kept it from starting.
+    pub fn id(&self) -> Option<u32> {
+        self.id
+    }
+
     /// The next piped output, or `None` once the command has ended.
     pub async fn next_output(&mut self) -> Option<Chunk> {
         self.chunks.recv().await

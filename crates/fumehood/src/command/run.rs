@@ -55,10 +55,10 @@ pub(super) async fn start(mut command: Command<'_>) -> Result<Child> {
     let Some(mut process) = core.backend().spawn(spec).await? else {
         let refused = Exit { status: ExitStatus::exited(126), ordered: false, peak_memory: None };
         let ending = Ending::Known(Box::new(Ok(run.finish(refused, Some(Limit::Processes)).await)));
-        return Ok(Child { stdin: None, chunks, handle: ChildHandle(None), ending });
+        return Ok(Child { id: None, stdin: None, chunks, handle: ChildHandle(None), ending });
     };
 
-    let handle = ChildHandle(Some(process.control.clone()));
+    let (id, handle) = (process.id, ChildHandle(Some(process.control.clone())));
     let (piped, feeder) = match process.stdin.take() {
         Some(writer) if stdin == Stdio::Piped && input.is_none() => (Some(ChildStdin(writer)), None),
         writer => (None, writer.map(|writer| Scoped(tokio::spawn(feed(writer, input, stdin, is_terminal))))),
@@ -67,7 +67,7 @@ pub(super) async fn start(mut command: Command<'_>) -> Result<Child> {
         let _feeder = feeder;
         run.drive(process).await
     });
-    Ok(Child { stdin: piped, chunks, handle, ending: Ending::Awaited(task) })
+    Ok(Child { id, stdin: piped, chunks, handle, ending: Ending::Awaited(task) })
 }
 
 fn check(spec: &Spec) -> Result<()> {

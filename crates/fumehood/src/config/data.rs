@@ -72,6 +72,7 @@ pub struct SandboxConfigData {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) forward_env: Option<ForwardEnv>,
     pub(crate) timeout: Option<TimeLimit>,
+    pub(crate) ttl: Option<TimeLimit>,
     pub(crate) memory: Option<ByteSize>,
     pub(crate) cpus: Option<f64>,
     pub(crate) max_processes: Option<u32>,
@@ -85,6 +86,11 @@ pub struct SandboxConfigData {
     pub(crate) allowed_modules: Option<Vec<String>>,
     pub(crate) allowed_builtins: Option<Vec<String>>,
     pub(crate) transcript: Option<PathBuf>,
+    /// Named policies, for `fumehood serve`.
+    pub(crate) templates: BTreeMap<String, Self>,
+    /// Whether the home stands in for a generated workspace.
+    #[serde(skip)]
+    pub(crate) works_in_home: bool,
     /// A pickled dictionary. It is bytes to us, and only the guest ever unpickles it.
     #[serde(skip)]
     pub(crate) namespace: Option<Vec<u8>>,
@@ -178,6 +184,11 @@ impl SandboxConfigData {
     /// The time limit of each command and cell.
     pub fn timeout(&self) -> TimeLimit {
         self.timeout.unwrap_or(Duration::from_secs(30).into())
+    }
+
+    /// How long the sandbox lasts, if that was set.
+    pub fn ttl(&self) -> Option<TimeLimit> {
+        self.ttl
     }
 
     /// The memory limit, if one was asked for.

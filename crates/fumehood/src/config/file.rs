@@ -9,7 +9,8 @@ use crate::{Error, Result};
 
 const MAX_SIZE: u64 = 1 << 20;
 
-pub(super) fn read(path: &Path) -> Result<SandboxConfigData> {
+/// With a `template`, its settings replace those at the top.
+pub(super) fn read(path: &Path, template: Option<&str>) -> Result<SandboxConfigData> {
     let refuse = |cause: String, hint: &str| {
         Error::config(format_args!("read the config file {}", path.display()), cause, hint).with_path(path)
     };
@@ -22,7 +23,14 @@ pub(super) fn read(path: &Path) -> Result<SandboxConfigData> {
     if malformed || text.contains('\0') {
         return Err(refuse("it is not UTF-8 text".into(), "save it as UTF-8"));
     }
-    let mut data: SandboxConfigData = toml::from_str(&text).map_err(|error| {
+    let parsed = toml::from_str::<SandboxConfigData>(&text).and_then(|data| {
+        let Some(name) = template else { return Ok(data) };
+        let mut table: toml::Table = toml::from_str(&text)?;
+        let own = table.remove("templates").and_then(|all| all.get(name)?.as_table().cloned());
+        table.extend(own.unwrap_or_default());
+        table.try_into()
+    });
+    let mut data = parsed.map_err(|error| {
         let line =
             error.span().and_then(|span| text.get(..span.start)).map(|before| before.split('\n').count());
         let cause = format!("line {}: {}", line.unwrap_or(1), error.message());

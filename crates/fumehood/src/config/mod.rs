@@ -77,7 +77,13 @@ impl SandboxConfigBuilder {
     ///
     /// A config file grants, so keep it where no guest can write.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        file::read(path.as_ref()).map(Self::from)
+        file::read(path.as_ref(), None).map(Self::from)
+    }
+
+    /// Starts from each `[templates.NAME]` of a file, whose settings replace those at the file's top.
+    pub fn templates_from_file(path: impl AsRef<Path>) -> Result<Vec<(String, Self)>> {
+        let read = |name: String| file::read(path.as_ref(), Some(&name)).map(|data| (name, data.into()));
+        file::read(path.as_ref(), None)?.templates.into_keys().map(read).collect()
     }
 }
 
@@ -215,6 +221,17 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
     /// The time limit, unless one is already set.
     pub fn default_timeout(self, limit: impl Into<TimeLimit>) -> Self {
         self.with(|data| data.timeout = data.timeout.or(Some(limit.into())))
+    }
+
+    /// How long the sandbox lasts, and each of its forks. The default is until it is dropped.
+    pub fn ttl(self, limit: impl Into<TimeLimit>) -> Self {
+        self.with(|data| data.ttl = Some(limit.into()))
+    }
+
+    /// Has the guest work in its home, where there would be a generated workspace.
+    #[doc(hidden)]
+    pub fn work_in_home(self) -> Self {
+        self.with(|data| data.works_in_home = true)
     }
 
     /// The memory of all the guest's processes and in-memory files together. The default is 2G.

@@ -1,7 +1,9 @@
 //! The file calls, built from a backend's single steps.
 
 mod host;
+mod stream;
 mod transfer;
+mod watch;
 
 use std::ffi::OsString;
 use std::io;
@@ -10,8 +12,11 @@ use std::time::SystemTime;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+pub use self::stream::{FileReader, FileWriter};
+pub(crate) use self::stream::{attributes, create_with_attributes};
 pub use self::transfer::Transfer;
 pub(crate) use self::transfer::{download, save_workspace, upload};
+pub use self::watch::{Change, ChangeKind, Watcher};
 use crate::backend::Files;
 use crate::core::Core;
 use crate::{Error, Result};

@@ -1,5 +1,6 @@
 //! How each language's runner is started and spoken to.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -79,12 +80,24 @@ impl Language {
     }
 
     /// The message that runs a cell.
-    pub(super) fn cell(self, id: &str, code: &str) -> Vec<u8> {
+    pub(super) fn cell(self, id: &str, code: &str, env: &BTreeMap<String, String>) -> Vec<u8> {
         let code = code.strip_prefix('\u{feff}').unwrap_or(code);
         match self {
             // Bash has no JSON, drops NUL bytes from any script, and takes a CR for part of a word.
-            Self::Bash => format!("{id}\0{}\0", code.replace('\0', "").replace("\r\n", "\n")).into_bytes(),
-            _ => line(&json!({ "id": id, "code": code })),
+            Self::Bash => {
+                // A name that Bash cannot have is not one that a cell could read.
+                let is_name = |name: &str| {
+                    !name.starts_with(|it: char| it.is_ascii_digit())
+                        && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+                };
+                let assignments = env.iter().filter(|(name, _)| is_name(name));
+                let assignments: String = assignments
+                    .map(|(name, value)| format!("{name}={} ", shlex::try_quote(value).unwrap_or_default()))
+                    .collect();
+                format!("{id}\0{assignments}\0{}\0", code.replace('\0', "").replace("\r\n", "\n"))
+                    .into_bytes()
+            }
+            _ => line(&json!({ "id": id, "code": code, "env": env })),
         }
     }
 

@@ -11,7 +11,7 @@ mod start;
 mod template;
 mod worker;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
@@ -94,6 +94,15 @@ impl Interpreters {
         Ok(())
     }
 
+    pub(crate) async fn reset_one(&self, language: Language, name: &str) -> Result<()> {
+        self.core.check_open("reset an interpreter")?;
+        let session = lock(&self.sessions).remove(&(language, name.to_owned()));
+        if let Some(session) = session {
+            session.stop().await;
+        }
+        Ok(())
+    }
+
     fn submit(&self, language: Language, name: String, request: Request) {
         let mut sessions = lock(&self.sessions);
         sessions
@@ -110,6 +119,7 @@ pub struct Cell<'a> {
     code: String,
     language: Language,
     name: String,
+    env: BTreeMap<String, String>,
     timeout: Option<TimeLimit>,
     listener: Option<Listener<'a>>,
 }
@@ -117,7 +127,7 @@ pub struct Cell<'a> {
 impl<'a> Cell<'a> {
     pub(crate) fn new(interpreters: &'a Interpreters, code: String) -> Self {
         let (language, name) = (Language::Python, String::new());
-        Self { interpreters, code, language, name, timeout: None, listener: None }
+        Self { interpreters, code, language, name, env: BTreeMap::new(), timeout: None, listener: None }
     }
 
     /// The default is Python.
@@ -129,6 +139,12 @@ impl<'a> Cell<'a> {
     /// Runs it in the interpreter of this name, which shares files with the others and no variables.
     pub fn interpreter(mut self, name: impl Into<String>) -> Self {
         self.name = name.into();
+        self
+    }
+
+    /// Sets a variable of the interpreter's environment, for this cell alone.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
         self
     }
 
@@ -163,7 +179,9 @@ impl<'a> Cell<'a> {
     }
 
     fn submit(self, streaming: bool) -> Result<RunningCell> {
-        let Self { interpreters, code, language, name, timeout, .. } = self;
+        let Self { interpreters, code, language, name, env, timeout, .. } = self;
+        env.iter()
+            .try_for_each(|(name, value)| crate::config::check_variable(name.as_bytes(), value.as_bytes()))?;
         interpreters.core.check_open(STEP)?;
         if code.len() > MAX_CODE {
             return Err(Error::config(
@@ -178,7 +196,7 @@ impl<'a> Cell<'a> {
         interpreters.submit(
             language,
             name,
-            Request { code, timeout, chunks: streaming.then_some(sender), reply },
+            Request { code, env, timeout, chunks: streaming.then_some(sender), reply },
         );
         Ok(RunningCell { chunks, answer })
     }

@@ -162,8 +162,15 @@ function describe(error) {
   return { name: String(error.name), message: shorten(String(error.message)), traceback };
 }
 
+// The variables that the running cell has in place of the interpreter's own.
+let shadowed = [];
+
 function finish(id, fields) {
   if (id !== running) return;
+  for (const [name, value] of shadowed) {
+    if (value === undefined) delete process.env[name];
+    else process.env[name] = value;
+  }
   running = null;
   send({ type: "done", id, peak_memory: Math.max(resourceUsage().maxRSS * 1024, memoryUsage.rss()), ...fields });
 }
@@ -172,8 +179,10 @@ class Exit extends Error {
   name = "Exit";
 }
 
-async function run({ id, code }) {
+async function run({ id, code, env }) {
   running = id;
+  shadowed = Object.keys(env).map((name) => [name, process.env[name]]);
+  Object.assign(process.env, env);
   try {
     // A cell that ends in `main()` is not done until that is.
     const value = await (await evaluate(code)).value;

@@ -1,4 +1,4 @@
-# fumehood's Bash interpreter. Cells come on the channel as "ID\0CODE\0", and answers go back as JSON.
+# fumehood's Bash interpreter. Cells come on the channel as "ID\0ASSIGNMENTS\0CODE\0", and answers go back as JSON.
 #
 # `exit`, `set -e` and an interrupt all end a shell. So when this one ends, it writes down its state and
 # executes itself again, which leaves its directory, descriptors and background jobs as they are.
@@ -78,13 +78,20 @@ else
     builtin printf '{"type":"ready"}\n' >&250
 fi
 
-while IFS= TMOUT='' builtin read -r -d '' -u 250 __fumehood_id && IFS= builtin read -r -d '' -u 250 __fumehood_code; do
+while IFS= TMOUT='' builtin read -r -d '' -u 250 __fumehood_id && IFS= builtin read -r -d '' -u 250 __fumehood_env &&
+    IFS= builtin read -r -d '' -u 250 __fumehood_code; do
     # shellcheck disable=SC2064
     builtin trap "$__fumehood_settle; __fumehood_restart \"\$(builtin local 2>/dev/null)\"" EXIT
     builtin trap 'builtin exit 130' INT
     # Sourced, so that errors have the cell's own line numbers. The loop is for a stray `break` to end.
     # shellcheck disable=SC1091
-    for _ in once; do builtin source /dev/fd/253 253<<<"$__fumehood_code"; done
+    for _ in once; do
+        if [[ -z $__fumehood_env ]]; then
+            builtin source /dev/fd/253 253<<<"$__fumehood_code"
+        else
+            builtin eval "$__fumehood_env"'builtin source /dev/fd/253' 253<<<"$__fumehood_code"
+        fi
+    done
     { builtin eval "$__fumehood_settle"; } 2>/dev/null
     builtin trap : INT
     __fumehood_end_cell

@@ -1,6 +1,7 @@
 //! The task that owns one interpreter. It runs cells in turn, drains output between them, and holds the
 //! deadline: first interrupt, else the standby, else restart.
 
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +24,7 @@ const GRACE: [Duration; 2] = [Duration::from_millis(400), Duration::from_millis(
 
 pub(super) struct Request {
     pub(super) code: String,
+    pub(super) env: BTreeMap<String, String>,
     pub(super) timeout: Option<Duration>,
     pub(super) chunks: Option<mpsc::Sender<Chunk>>,
     pub(super) reply: oneshot::Sender<Result<Output>>,
@@ -270,7 +272,7 @@ impl Session {
         interrupted: impl Future<Output = ()>,
         entry: &mut Entry,
     ) -> Result<(End, Option<Stop>)> {
-        worker.begin(&request.code);
+        worker.begin(&request.code, &request.env);
         let (mut interrupted, mut timer) = (pin!(interrupted), Box::pin(runtime::sleep(request.timeout)));
         let (chunks, mut undelivered, mut stop) = (request.chunks.take(), None, None);
         let mut grace = GRACE.into_iter().filter(|_| self.core.provider.can(Capability::KeepsState));

@@ -1,5 +1,6 @@
 //! One runner process, and the standby that may take its place.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -91,10 +92,10 @@ impl Worker {
         self.exit.is_some()
     }
 
-    pub(super) fn begin(&mut self, code: &str) {
+    pub(super) fn begin(&mut self, code: &str, env: &BTreeMap<String, String>) {
         // Random, so that no cell answers for another by accident.
         let id = format!("{:016x}", fastrand::u64(..));
-        self.outbox.extend_from_slice(&self.language.cell(&id, code));
+        self.outbox.extend_from_slice(&self.language.cell(&id, code, env));
         (self.running, self.interrupted) = (Some(id), false);
     }
 

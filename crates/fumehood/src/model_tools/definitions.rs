@@ -7,6 +7,9 @@ use crate::core::Core;
 use crate::{Capability, Language};
 
 pub(super) const EXECUTE: &str = "execute_code";
+pub(super) const RUN: &str = "run_command";
+pub(super) const LIST: &str = "sandbox_list_files";
+pub(super) const RESET: &str = "sandbox_reset";
 pub(super) const WRITE: &str = "sandbox_write_file";
 pub(super) const READ: &str = "sandbox_read_file";
 
@@ -96,6 +99,28 @@ pub(crate) fn describe(core: &Core) -> Vec<ModelTool> {
             &["path"],
         ),
     ]
+}
+
+pub(crate) fn describe_extras(core: &Core) -> Vec<ModelTool> {
+    let workspace = core.facts.workspace.display();
+    let run = json!({
+        "command": { "type": "string", "description": "A Bash script." },
+        "timeout": { "type": "number", "description": "Seconds, to stop it sooner than the sandbox would." },
+    });
+    let about = format!(
+        "Run a command in a new Bash, in {workspace}, under the same rules as {EXECUTE}. What it leaves in the background lives on."
+    );
+    let run = (!core.is_restricted()).then(|| ModelTool::new(RUN, about, run, &["command"]));
+    let list = json!({ "path": { "type": "string", "description": format!("The default is {workspace}.") } });
+    let list =
+        ModelTool::new(LIST, "List a folder in the sandbox, with the size of each file.".into(), list, &[]);
+    let reset = ModelTool::new(
+        RESET,
+        "Restart every interpreter, which loses their variables. Files stay.".into(),
+        json!({}),
+        &[],
+    );
+    run.into_iter().chain([list, reset]).collect()
 }
 
 fn about_execution(core: &Core) -> Vec<String> {

@@ -10,15 +10,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-pub(crate) use self::definitions::describe;
-use self::definitions::{EXECUTE, READ, WRITE};
+use self::definitions::{EXECUTE, LIST, READ, RESET, RUN, WRITE};
 pub use self::definitions::{ModelTool, ToolFormat};
+pub(crate) use self::definitions::{describe, describe_extras};
 use crate::text::shorten;
-use crate::{Error, ErrorKind, Language, NetworkPolicy, Output, Result, Sandbox};
+use crate::{Error, ErrorKind, FileKind, Language, NetworkPolicy, Output, Result, Sandbox, TimeLimit};
 
 /// How much of each text in a result goes into a model's context.
 const TEXT: usize = 16_000;
 const FILE_TEXT: usize = 48_000;
+const MOST_ENTRIES: usize = 300;
 const MOST_RESULTS: usize = 20;
 /// In base64. Model APIs refuse images of about this size and more.
 const LARGEST_IMAGE: usize = 5_000_000;
@@ -63,6 +64,19 @@ struct Read {
     offset: Option<usize>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Run {
+    command: String,
+    timeout: Option<f64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct List {
+    path: Option<String>,
+}
+
 pub(crate) async fn call<N: NetworkPolicy>(
     sandbox: &Sandbox<N>,
     name: &str,
@@ -77,6 +91,15 @@ pub(crate) async fn call<N: NetworkPolicy>(
                 Ok(ToolResult::plain(format!("Wrote {} bytes to {path}.", content.len())))
             }
             READ => read(sandbox, parse(name, arguments)?).await,
+            RUN if !sandbox.core.is_restricted() => {
+                let Run { command, timeout } = parse(name, arguments)?;
+                Ok(for_a_model(sandbox.shell(command).timeout(narrowed(sandbox, timeout)?).output().await?))
+            }
+            LIST => list(sandbox, parse(name, arguments)?).await,
+            RESET => sandbox
+                .reset()
+                .await
+                .map(|()| ToolResult::plain("Every interpreter starts afresh. Files remain.".into())),
             _ => {
                 let hint = format!("call {EXECUTE}, {WRITE} or {READ}");
                 Err(Error::config(format_args!("call {name:?}"), "there is no such tool", hint))
@@ -109,16 +132,37 @@ async fn execute<N: NetworkPolicy>(
             "use python",
         ));
     }
-    let mut cell = sandbox.cell(code).language(language);
-    if let Some(seconds) = timeout {
-        let refusal = || {
-            Error::config("set the timeout", "it is not a time above zero", "give seconds, or leave it out")
+    Ok(for_a_model(sandbox.cell(code).language(language).timeout(narrowed(sandbox, timeout)?).run().await?))
+}
+
+fn narrowed<N: NetworkPolicy>(sandbox: &Sandbox<N>, seconds: Option<f64>) -> Result<TimeLimit> {
+    let limit = sandbox.config().timeout();
+    let Some(seconds) = seconds else { return Ok(limit) };
+    let refusal =
+        || Error::config("set the timeout", "it is not a time above zero", "give seconds, or leave it out");
+    let asked =
+        Duration::try_from_secs_f64(seconds).ok().filter(|asked| !asked.is_zero()).ok_or_else(refusal)?;
+    Ok(limit.duration().map_or(asked, |limit| asked.min(limit)).into())
+}
+
+async fn list<N: NetworkPolicy>(sandbox: &Sandbox<N>, List { path }: List) -> Result<ToolResult> {
+    let entries = sandbox.list_dir(path.as_deref().unwrap_or(".")).await?;
+    let lines = entries.iter().take(MOST_ENTRIES).map(|entry| {
+        let name = entry.name.to_string_lossy();
+        let line = match (entry.kind, &entry.target) {
+            (FileKind::Dir, _) => format!("{name}/"),
+            (_, Some(target)) => format!("{name} -> {}", target.display()),
+            _ => format!("{name} ({} bytes)", entry.size),
         };
-        let asked =
-            Duration::try_from_secs_f64(seconds).ok().filter(|asked| !asked.is_zero()).ok_or_else(refusal)?;
-        cell = cell.timeout(sandbox.config().timeout().duration().map_or(asked, |limit| asked.min(limit)));
-    }
-    Ok(for_a_model(cell.run().await?))
+        crate::escape_controls(&line).into_owned()
+    });
+    let more = (entries.len() > MOST_ENTRIES).then(|| format!("[{} more]", entries.len() - MOST_ENTRIES));
+    let text = lines.chain(more).collect::<Vec<_>>().join("\n");
+    Ok(ToolResult::plain(if text.is_empty() {
+        "The folder is empty.".into()
+    } else {
+        shorten(&text, TEXT).into_owned()
+    }))
 }
 
 fn for_a_model(mut output: Output) -> ToolResult {

@@ -139,6 +139,19 @@ fn variables() -> Vec<(&'static str, OsString)> {
     proxies.into_iter().chain(own).chain([("NODE_USE_ENV_PROXY", "1".into())]).collect()
 }
 
+pub(crate) async fn connect(core: &Core, port: u16) -> Result<std::net::TcpStream> {
+    let step = format!("connect to port {port} in the sandbox");
+    // Whoever reached the proxy would have the guest's secrets.
+    if port == PROXY_PORT {
+        return Err(Error::config(
+            step,
+            "no server of the guest's can be there",
+            "give the port that it listens on",
+        ));
+    }
+    core.backend().connect(port).await?.into_std().map_err(|error| Error::provider(step, error))
+}
+
 /// Relays a new port of the host's loopback to a port of the guest's.
 pub(crate) async fn expose(core: &Arc<Core>, port: u16) -> Result<SocketAddr> {
     let step = format!("expose port {port}");

@@ -27,6 +27,8 @@ class Display:
     def __init__(self, send: Callable[[Bundle], None]) -> None:
         self._send = send
         self._shown: list[object] = []
+        self.extras: list[Callable[[Any], Bundle]] = []
+        """Each gives further forms of a value, for a front end that wants them."""
 
     def display(self, *objects: object, raw: bool = False, **ignored: object) -> None:
         """Adds each object to the cell's results. With `raw`, each is a map from MIME type to data."""
@@ -54,6 +56,13 @@ class Display:
                 pyplot.close("all")
 
     def _rich_forms(self, value: Any) -> Bundle:
+        forms = self._own_forms(value)
+        for extra in self.extras:
+            with contextlib.suppress(Exception):
+                forms.update(extra(value))
+        return forms
+
+    def _own_forms(self, value: Any) -> Bundle:
         if type(value) in (int, float, str, bool, list, dict, tuple) or isinstance(value, type):
             return {}
         figures = sys.modules.get("matplotlib.figure")

@@ -69,7 +69,10 @@ class Runner:
             self.namespace["__builtins__"] = restricted_builtins(
                 restriction["modules"], restriction["builtins"]
             )
-        sys.meta_path.insert(0, AfterImport())
+        self.after_import = AfterImport()
+        self.after_import.add("matplotlib", _use_our_backend)
+        self.after_import.add("multiprocessing", _prefer_fork)
+        sys.meta_path.insert(0, self.after_import)
         sys.argv = [""]
         if settings["tools"]:
             tools = __import__("host_tools")
@@ -89,8 +92,11 @@ class Runner:
                 self._fork()
                 continue
             self.builtins.apply_changes()
+            shadowed = {name: os.environ.get(name) for name in cell["env"]}
+            _set_variables(cell["env"])
             value, error = self._run(cell["code"])
             self.builtins.undo_changes()
+            _set_variables(shadowed)
             if not self.channel.is_ours():
                 _exit(0 if error is None else 1)
             self._reply(cell["id"], value, error)
@@ -208,6 +214,14 @@ class Runner:
             self.warnings.append(f"The line `!{command[:200]}` ended with exit code {code}.")
 
 
+def _set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
 def _unpickle(encoded: str) -> dict[str, Any]:
     import base64
     import pickle
@@ -233,17 +247,21 @@ class AfterImport:
     """Adapts a few packages to cells, if and when they are imported."""
 
     def __init__(self) -> None:
-        self._hooks: dict[str, Callable[[Any], None]] = {
-            "matplotlib": _use_our_backend,
-            "multiprocessing": _prefer_fork,
-        }
-        for name in self._hooks.keys() & sys.modules.keys():
-            self._hooks.pop(name)(sys.modules[name])
+        self._hooks: dict[str, Callable[[Any], None]] = {}
+
+    def add(self, name: str, hook: Callable[[Any], None]) -> None:
+        if name in sys.modules:
+            hook(sys.modules[name])
+        else:
+            self._hooks[name] = hook
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         hook = self._hooks.get(name)
         spec = PathFinder.find_spec(name, path) if hook else None
-        if hook is None or spec is None or spec.loader is None or not spec.submodule_search_locations:
+        if hook is None or spec is None or spec.loader is None:
+            return None
+        # A lone file of that name is the guest's own.
+        if "." not in name and not spec.submodule_search_locations:
             return None
         loader: Any = spec.loader
         execute = loader.exec_module

@@ -20,7 +20,7 @@ use fumehood_jail::{Cgroups, Plan};
 
 pub(super) use self::family::nest;
 pub(super) use self::remedies::explain;
-use self::survey::Survey;
+use self::survey::{Survey, Workspace};
 use super::supervised::{self, Lease, Setup, Supervised};
 use super::{Capability, Provider, Started, describe_env};
 use crate::backend::Facts;
@@ -78,7 +78,7 @@ async fn start(config: &SandboxConfigData, id: &str, template: Option<&Supervise
         workspace: survey.workspace().to_owned(),
         writable: survey.writable().chain([host_workspace.clone()]).collect(),
         host_workspace,
-        workspace_is_apart: config.max_disk.is_some(),
+        workspace_is_apart: matches!(survey.workspace, Workspace::InMemory | Workspace::Home),
         temp: survey::TEMP.into(),
         env: environment::build(config, &survey),
         memory: Some(ByteSize::new(survey.limits.memory)),
@@ -99,7 +99,13 @@ fn parts(survey: &Survey) -> Vec<Part> {
         [("workspace", survey.workspace().to_owned()), ("home", survey.home()), ("tmp", "/tmp".into())];
     let parts = always.into_iter().chain(survey.has_layer.then(|| ("packages", layer::prefix())));
     // A grant may show a folder of the host's there, which is not the guest's own.
-    let is_own = |(name, path): &(&str, PathBuf)| *name == "workspace" || survey.host_access(path).is_none();
+    let is_own = |(name, path): &(&str, PathBuf)| {
+        if *name == "workspace" {
+            !matches!(survey.workspace, Workspace::Home)
+        } else {
+            survey.host_access(path).is_none()
+        }
+    };
     parts.filter(is_own).map(|(name, path)| Part { name: name.into(), path }).collect()
 }
 

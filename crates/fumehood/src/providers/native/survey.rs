@@ -22,7 +22,6 @@ pub(super) enum Workspace {
     Named(PathBuf),
     Generated,
     InMemory,
-    /// A template has none, and works in its home.
     Home,
 }
 
@@ -50,7 +49,7 @@ impl Survey {
         let named = config.workspace().map(|path| discover::folder("workspace", path)).transpose()?;
         let workspace = match &named {
             Some(named) => Workspace::Named(named.real.clone()),
-            None if config.template_of.is_some() => Workspace::Home,
+            None if config.template_of.is_some() || config.works_in_home => Workspace::Home,
             None if config.max_disk.is_some() => Workspace::InMemory,
             None => Workspace::Generated,
         };
@@ -84,6 +83,13 @@ impl Survey {
             limits,
             warnings,
         };
+        if matches!(survey.workspace, Workspace::Home) && survey.home() != Path::new(HOME) {
+            return Err(Error::config(
+                format_args!("work in {HOME}"),
+                "a grant shows the host's own there",
+                "name a workspace",
+            ));
+        }
         survey.protect_git(&writable)?;
         survey.hide(config)?;
         Ok(survey)
@@ -210,7 +216,7 @@ impl Survey {
         else {
             return Ok(());
         };
-        for private in ["live", "workspaces", "temp", "snapshots"] {
+        for private in ["live", "workspaces", "temp", "snapshots", "detached"] {
             self.add_hidden(Traced { real: state::folder(private)?, links: Vec::new() })?;
         }
         self.sealed.push(Traced { real: state::folder("environments")?, links: state.links });
@@ -234,7 +240,7 @@ impl Survey {
 
 fn grants(config: &SandboxConfigData, workspace: Option<Traced>) -> Result<Vec<(Traced, Access)>> {
     let mut grants: Vec<_> = workspace.into_iter().map(|traced| (traced, Access::Write)).collect();
-    let is_generated = grants.is_empty() && config.template_of.is_none();
+    let is_generated = grants.is_empty() && config.template_of.is_none() && !config.works_in_home;
     for (setting, paths, access) in
         [("write", config.write(), Access::Write), ("read", config.read(), Access::Read)]
     {

@@ -74,12 +74,10 @@ impl Copies for Supervised {
 
     async fn admit(&self) -> Result<(Process, OwnedFd)> {
         let (step, streams) = ("let an interpreter in", Streams::Pipes { stdin: false, stderr: true });
-        let (mut fds, job) =
-            self.start_job(step, &Request::Admit).await?.ok_or_else(|| Error::no_room(step))?;
-        let door = fds.pop().ok_or_else(|| Error::provider(step, "init gave no way in"))?;
+        let mut job = self.start_job(step, &Request::Admit).await?.ok_or_else(|| Error::no_room(step))?;
+        let door = job.fds.pop().ok_or_else(|| Error::provider(step, "init gave no way in"))?;
         Ok((
-            super::process::assemble(job, fds, streams, true)
-                .map_err(|error| Error::provider(step, error))?,
+            super::process::assemble(job, streams, true).map_err(|error| Error::provider(step, error))?,
             door,
         ))
     }

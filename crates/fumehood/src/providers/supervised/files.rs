@@ -12,7 +12,7 @@ use rustix::fs::FileType;
 use tokio::fs::File;
 
 use super::Supervised;
-use crate::backend::{Files, Reader, Writer};
+use crate::backend::{Files, Opening, Reader, Writer};
 use crate::{FileInfo, FileKind};
 
 impl Supervised {
@@ -39,6 +39,15 @@ impl Files for Supervised {
 
     async fn create(&self, path: &Path, mode: Option<u32>) -> io::Result<Writer> {
         Ok(Box::new(File::from_std(self.open_with(path, FileCall::Create { mode }).await?)))
+    }
+
+    async fn descriptor(&self, path: &Path, how: Opening) -> io::Result<std::fs::File> {
+        let call = match how {
+            Opening::Read => FileCall::Open,
+            Opening::Create => FileCall::Create { mode: None },
+            Opening::Folder => FileCall::OpenFolder,
+        };
+        self.open_with(path, call).await
     }
 
     async fn stat(&self, path: &Path, follow: bool) -> io::Result<FileInfo> {

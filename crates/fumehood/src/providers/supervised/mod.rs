@@ -23,10 +23,11 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 pub(super) use self::copies::left_out;
 use self::init::Init;
 pub(super) use self::lease::Lease;
+use self::process::NewJob;
 use self::socket::Socket;
 use crate::backend::{Backend, Copies, Files, Pressure, Process, Spec};
 use crate::runtime::lock;
-use crate::{Error, Result};
+use crate::{Error, Result, Usage};
 
 static LAUNCHER: Mutex<Option<Launcher>> = Mutex::new(None);
 
@@ -113,12 +114,12 @@ impl Supervised {
         exchange.await.map_err(|error| socket::failed(step, &error))
     }
 
-    /// Gives the job's streams and socket, or `None` if the process limit leaves no room for it.
-    async fn start_job(&self, step: &str, request: &Request) -> Result<Option<(Vec<OwnedFd>, Socket)>> {
+    /// Gives `None` if the process limit leaves no room for it.
+    async fn start_job(&self, step: &str, request: &Request) -> Result<Option<NewJob>> {
         self.has_run.store(true, Ordering::Relaxed);
-        let (started, fds, job) = self.ask::<protocol::Started>(step, request).await?;
+        let (started, fds, socket) = self.ask::<protocol::Started>(step, request).await?;
         match started {
-            Ok(()) => Ok(Some((fds, job))),
+            Ok(leader) => Ok(Some(NewJob { socket, fds, leader })),
             Err(Failure { stage: Stage::Fork, errno, .. })
                 if errno == Some(rustix::io::Errno::AGAIN.raw_os_error()) =>
             {
@@ -163,9 +164,23 @@ impl Backend for Supervised {
         let step = "start a command";
         let started = self.start_job(step, &Request::Spawn(spawn)).await?;
         started
-            .map(|(fds, job)| process::assemble(job, fds, streams, channel))
+            .map(|job| process::assemble(job, streams, channel))
             .transpose()
             .map_err(|error| Error::provider(step, error))
+    }
+
+    async fn usage(&self) -> Result<Usage> {
+        let (protocol::Usage { cpu, memory, scratch }, ..) =
+            self.ask("measure the sandbox", &Request::Usage).await?;
+        let (storage, storage_limit) = scratch.unzip();
+        let memory_limit = self.plan.as_ref().map(|plan| plan.limits.memory);
+        Ok(Usage {
+            cpu_time: std::time::Duration::from_millis(cpu),
+            memory,
+            memory_limit,
+            storage,
+            storage_limit,
+        })
     }
 
     fn copies(&self) -> Option<&dyn Copies> {

@@ -34,10 +34,15 @@ const CHANNEL: usize = 2;
 
 type Fd = Arc<AsyncFd<OwnedFd>>;
 
-/// Makes a process from the descriptors that came with `protocol::Started`.
+/// What came with `protocol::Started`.
+pub(super) struct NewJob {
+    pub(super) socket: Socket,
+    pub(super) fds: Vec<OwnedFd>,
+    pub(super) leader: Option<i32>,
+}
+
 pub(super) fn assemble(
-    job: Socket,
-    fds: Vec<OwnedFd>,
+    NewJob { socket: job, fds, leader }: NewJob,
     streams: Streams,
     channel: bool,
 ) -> io::Result<Process> {
@@ -63,6 +68,7 @@ pub(super) fn assemble(
     let job = Arc::new(Job { socket: job, terminal, channel: channel.clone() });
     let writer = |fd, is_socket| Box::new(Input { fd, is_socket }) as Writer;
     Ok(Process {
+        id: leader.map(i32::unsigned_abs),
         stdin: stdin.map(|fd| writer(fd, false)),
         channel: channel.clone().map(|fd| writer(fd, true)),
         control: job.clone(),

@@ -1,0 +1,283 @@
+//! Sandboxes that outlast the command that made them.
+
+pub(crate) mod exec;
+
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use clap::Subcommand;
+use fumehood::{Snapshot, escape_controls};
+use fumehood_server::rpc::{self, Client, Keeper};
+use serde_json::{Value, json};
+
+use crate::policy::Policy;
+use crate::report;
+
+#[derive(Subcommand)]
+#[command(defer = true)]
+pub(crate) enum Action {
+    /// Start a sandbox that outlasts this command, and print its id
+    Create {
+        /// Be the process that keeps it
+        #[arg(long, hide = true)]
+        keeper: bool,
+        #[command(flatten)]
+        policy: Policy,
+    },
+    /// Run a command or a cell in a detached sandbox
+    Exec(exec::Arguments),
+    /// List the detached sandboxes
+    Ls {
+        /// Print them as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Copy a file or folder into or out of a detached sandbox, whose paths are written ID:PATH
+    Cp {
+        /// What to copy
+        from: PathBuf,
+        /// Its new path, or a folder to put it in
+        to: PathBuf,
+    },
+    /// Fork a detached sandbox, and print the id of each fork
+    Fork {
+        /// The sandbox, which must have been created with --forkable
+        id: String,
+        /// How many
+        #[arg(long, short = 'n', default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1000))]
+        count: u64,
+    },
+    /// Store a detached sandbox's files and print the snapshot's id, for --snapshot
+    #[group(required = true, multiple = false)]
+    Snapshot {
+        /// The sandbox
+        id: Option<String>,
+        /// List the snapshots instead
+        #[arg(long)]
+        list: bool,
+        /// Delete this snapshot instead
+        #[arg(long, value_name = "SNAPSHOT")]
+        delete: Option<String>,
+    },
+    /// End detached sandboxes
+    Rm {
+        /// Their ids
+        #[arg(required = true)]
+        ids: Vec<String>,
+    },
+    /// Serve the Python package from a process that can outlast it
+    #[command(hide = true)]
+    Detach {
+        #[arg(long)]
+        keeper: bool,
+    },
+}
+
+pub(crate) async fn act(action: Action) -> Result<u8> {
+    match action {
+        Action::Create { keeper: false, policy } if policy.dry_run => {
+            drop(policy.start(policy.builder()?, false).await?)
+        }
+        Action::Create { keeper: false, .. } => return create(),
+        Action::Create { keeper: true, policy } => keep(&policy).await?,
+        Action::Detach { keeper: false } => drop(keeper().stderr(Stdio::null()).spawn()?),
+        Action::Detach { keeper: true } => rpc::serve_and_keep().await?,
+        Action::Exec(arguments) => return exec::run(arguments).await,
+        Action::Ls { json } => list(json).await?,
+        Action::Cp { from, to } => copy(&from, &to).await?,
+        Action::Fork { id, count } => {
+            let forks = call(&id, "fork", json!({ "keys": Vec::from_iter(1..=count) })).await?;
+            warn(&forks[0]);
+            forks.as_array().into_iter().flatten().try_for_each(print_id)?;
+        }
+        Action::Snapshot { id: Some(id), .. } => {
+            print_id(&call(&id, "snapshot", json!({})).await.inspect(warn)?)?
+        }
+        Action::Snapshot { delete: Some(id), .. } => Snapshot::find(&id)?.delete()?,
+        Action::Snapshot { .. } => {
+            let row = |it: &Snapshot| {
+                [
+                    it.id().into(),
+                    it.sandbox().into(),
+                    span(now() - seconds(it.created())),
+                    it.size().to_string(),
+                ]
+            };
+            table(["ID", "SANDBOX", "AGE", "BYTES"], Snapshot::list()?.iter().map(row))?;
+        }
+        Action::Rm { ids } => {
+            let mut code = 0;
+            for id in ids {
+                code = call(&id, "destroy", json!({}))
+                    .await
+                    .map_or_else(|error| report::failure(&error, false), |_| code);
+            }
+            return Ok(code);
+        }
+    }
+    Ok(0)
+}
+
+/// This same command again, as the process that stays.
+fn keeper() -> Command {
+    let (mut command, mut arguments) = (Command::new("/proc/self/exe"), std::env::args_os().skip(1));
+    command.arg0("fumehood").args(arguments.next()).arg("--keeper").args(arguments);
+    command
+}
+
+fn create() -> Result<u8> {
+    let (mut keeper, mut id) = (keeper().stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?, String::new());
+    keeper.stdout.take().map(|output| BufReader::new(output).read_line(&mut id)).transpose()?;
+    if id.is_empty() {
+        // It has said why.
+        return Ok(keeper.wait().map(|_| report::FAILURE)?);
+    }
+    report::print(&id).map(|()| 0)
+}
+
+async fn keep(policy: &Policy) -> Result<()> {
+    let keeper = Keeper::new()?;
+    let sandbox = Keeper::start(policy.builder()?).await?;
+    sandbox.warnings().iter().for_each(|warning| report::note(warning));
+    policy.announce(&sandbox).await?;
+    let id = sandbox.id().to_owned();
+    keeper.detach(sandbox)?;
+    // Whoever waits for the command's output to end must not wait for us.
+    let null = std::fs::OpenOptions::new().write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stderr(&null)?;
+    report::print(&format!("{id}\n"))?;
+    rustix::stdio::dup2_stdout(&null)?;
+    keeper.finish().await;
+    Ok(())
+}
+
+async fn call(id: &str, method: &str, arguments: Value) -> Result<Value> {
+    Ok(Client::attach(id).await?.call(method, arguments, Vec::new()).await?.result)
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn warn(value: &Value) {
+    value["warnings"].as_array().into_iter().flatten().for_each(|warning| report::note(text(warning)));
+}
+
+fn print_id(value: &Value) -> Result<()> {
+    report::print(&format!("{}\n", text(&value["id"])))
+}
+
+fn seconds(time: SystemTime) -> f64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+fn now() -> f64 {
+    seconds(SystemTime::now())
+}
+
+fn span(seconds: f64) -> String {
+    let (size, unit) = [(86400.0, 'd'), (3600.0, 'h'), (60.0, 'm')]
+        .into_iter()
+        .find(|(size, _)| seconds >= 2.0 * size)
+        .unwrap_or((1.0, 's'));
+    format!("{:.0}{unit}", seconds.max(0.0) / size)
+}
+
+fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Result<()> {
+    let rows: Vec<_> = [head.map(String::from)]
+        .into_iter()
+        .chain(rows.map(|row| row.map(|cell| escape_controls(&cell).into_owned())))
+        .collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0) + 2;
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        row.iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect::<String>()
+            .trim_end()
+            .to_owned()
+            + "\n"
+    };
+    report::print(&rows.iter().map(line).collect::<String>())
+}
+
+async fn list(json: bool) -> Result<()> {
+    let all = Client::list().await?;
+    if json {
+        return report::print(&format!("{}\n", Value::from(all)));
+    }
+    let row = |it: &Value| {
+        let left = it["expires"].as_f64().map_or("none".into(), |time| span(time - now()));
+        [
+            text(&it["id"]).into(),
+            text(&it["provider"]).into(),
+            span(now() - it["created"].as_f64().unwrap_or_default()),
+            left,
+            text(&it["workspace"]).into(),
+        ]
+    };
+    table(["ID", "PROVIDER", "AGE", "TTL", "WORKSPACE"], all.iter().map(row))
+}
+
+/// A name of the host's that has a colon can be written with `./` before it.
+fn in_sandbox(path: &Path) -> Option<(&str, &Path)> {
+    use std::os::unix::ffi::OsStrExt;
+    let bytes = path.as_os_str().as_bytes();
+    let colon = bytes
+        .iter()
+        .position(|byte| !byte.is_ascii_alphanumeric())
+        .filter(|&at| at > 0 && bytes[at] == b':')?;
+    Some((str::from_utf8(&bytes[..colon]).ok()?, Path::new(std::ffi::OsStr::from_bytes(&bytes[colon + 1..]))))
+}
+
+/// As the keeper takes a name that need not be UTF-8.
+fn name(path: impl AsRef<std::ffi::OsStr>) -> Value {
+    path.as_ref().as_encoded_bytes().into()
+}
+
+async fn copy(from: &Path, to: &Path) -> Result<()> {
+    let into = |folder: &Path, is_folder: bool, from: &Path| {
+        folder.iter().chain(from.file_name().filter(|_| is_folder)).collect::<PathBuf>()
+    };
+    let ends_in_slash = to.as_os_str().as_encoded_bytes().ends_with(b"/");
+    let (client, method, path, host_path) = match (in_sandbox(from), in_sandbox(to)) {
+        (Some((id, from)), None) => (
+            Client::attach(id).await?,
+            "download",
+            from.to_owned(),
+            into(to, ends_in_slash || to.is_dir(), from),
+        ),
+        (None, Some((id, to))) => {
+            let client = Client::attach(id).await?;
+            let is_folder = client
+                .call("stat", json!({ "path": name(to) }), Vec::new())
+                .await
+                .is_ok_and(|it| it.result["kind"] == "dir");
+            (client, "upload", into(to, ends_in_slash || is_folder, from), from.to_owned())
+        }
+        _ => {
+            return Err(report::problem(
+                "copy",
+                "exactly one of the paths must be in a sandbox",
+                "write that one as ID:PATH",
+            ));
+        }
+    };
+    let host_path = std::path::absolute(host_path)
+        .map_err(|error: io::Error| report::problem("copy", error, "give a path"))?;
+    let copied = client
+        .call(method, json!({ "path": name(path), "host_path": name(host_path) }), Vec::new())
+        .await?
+        .result;
+    for skipped in copied["skipped"].as_array().into_iter().flatten() {
+        report::note(&format!(
+            "{skipped} was left out: it is a special file, or a link that leads out of the copy"
+        ));
+    }
+    Ok(())
+}

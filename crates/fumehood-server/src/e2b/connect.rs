@@ -1,0 +1,137 @@
+//! Responses that stream, and the Connect protocol's framing: a flag byte, a big-endian length, and JSON.
+
+use std::io;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequest, Request};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::failure::{Failure, Result, parse, whole_body};
+use super::guard::text;
+
+const MESSAGE: u8 = 0;
+const END: u8 = 2;
+const STREAM: [(axum::http::HeaderName, &str); 1] = [(CONTENT_TYPE, "application/connect+json")];
+const KEEP_ALIVE: Duration = Duration::from_secs(20);
+/// How long a client may leave a stream unread before it is cut off.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+fn frame(flag: u8, value: &Value) -> Bytes {
+    let json = value.to_string();
+    [&[flag][..], &(json.len() as u32).to_be_bytes(), json.as_bytes()].concat().into()
+}
+
+pub(super) fn message(value: &Value) -> Bytes {
+    frame(MESSAGE, value)
+}
+
+pub(super) fn end(failure: Option<&Failure>) -> Bytes {
+    frame(END, &failure.map_or(json!({}), |failure| json!({ "error": failure.for_connect() })))
+}
+
+/// A stream reports even a refusal in its body.
+pub(super) fn refusal(failure: &Failure) -> Response {
+    (STREAM, end(Some(failure))).into_response()
+}
+
+fn unframe(body: &[u8]) -> Result<&[u8]> {
+    match body {
+        [MESSAGE, a, b, c, d, json @ ..] if u32::from_be_bytes([*a, *b, *c, *d]) as usize == json.len() => {
+            Ok(json)
+        }
+        _ => Err(Failure::invalid("the request is not one uncompressed message of Connect's JSON codec")),
+    }
+}
+
+/// The one message of a call whose answer streams, and the time that the client gives the call.
+pub(super) struct Call<T>(pub(super) T, pub(super) Option<Duration>);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Call<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let timeout = text(request.headers(), "connect-timeout-ms")
+            .and_then(|text| text.parse().ok())
+            .filter(|&ms| ms > 0);
+        Ok(Self(parse(unframe(&whole_body(request).await?)?)?, timeout.map(Duration::from_millis)))
+    }
+}
+
+/// The writing end of a response. Unless it is finished, the client sees its connection break.
+#[derive(Clone)]
+pub(super) struct Outlet(mpsc::Sender<Option<Bytes>>);
+
+impl Outlet {
+    /// The body has `idle` whenever nothing else has come for a while. When the sandbox has `ended` it finishes
+    /// with `farewell`, or else breaks.
+    pub(super) fn with_body(ended: CancellationToken, idle: Bytes, farewell: Option<Bytes>) -> (Self, Body) {
+        let (sender, receiver) = mpsc::channel(8);
+        let next = move |receiver: Option<mpsc::Receiver<Option<Bytes>>>| {
+            let (ended, idle, farewell) = (ended.clone(), idle.clone(), farewell.clone());
+            async move {
+                let mut receiver = receiver?;
+                match ended.run_until_cancelled(tokio::time::timeout(KEEP_ALIVE, receiver.recv())).await {
+                    Some(Ok(Some(piece))) => Some((Ok(piece?), Some(receiver))),
+                    Some(Err(_)) => Some((Ok(idle), Some(receiver))),
+                    None | Some(Ok(None)) => {
+                        let last = farewell.filter(|_| ended.is_cancelled());
+                        Some((last.ok_or_else(|| io::Error::from(io::ErrorKind::ConnectionAborted)), None))
+                    }
+                }
+            }
+        };
+        (Self(sender), Body::from_stream(futures_util::stream::unfold(Some(receiver), next)))
+    }
+
+    pub(super) fn for_connect(ended: CancellationToken, idle: &Value) -> (Self, Response) {
+        let text = format!("{}: the sandbox was killed or reached its end of life", Failure::gone().message);
+        let farewell = end(Some(&Failure { message: text, ..Failure::gone() }));
+        let (outlet, body) = Self::with_body(ended, message(idle), Some(farewell));
+        (outlet, (STREAM, body).into_response())
+    }
+
+    /// Says whether the client is still there and reading.
+    pub(super) async fn send(&self, piece: Bytes) -> bool {
+        self.0.send_timeout(Some(piece), PATIENCE).await.is_ok()
+    }
+
+    pub(super) async fn finish(self, last: Bytes) {
+        if self.send(last).await {
+            self.0.send_timeout(None, PATIENCE).await.ok();
+        }
+    }
+
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        self.0.same_channel(&other.0)
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    pub(super) async fn closed(&self) {
+        self.0.closed().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn only_a_whole_frame_is_a_message(text: String, cut in 1..8usize) {
+            let whole = message(&json!(text));
+            prop_assert_eq!(parse::<String>(unframe(&whole).unwrap()).unwrap(), text);
+            prop_assert!(unframe(&whole[..whole.len() - cut]).is_err() && unframe(&end(None)).is_err());
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! The server's sandboxes, and how long each lasts.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use fumehood::{Paused, Sandbox};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::cells::Contexts;
+use super::failure::{Failure, Result};
+use super::guard::new_token;
+use super::log;
+use super::metrics::Samples;
+use super::processes::Processes;
+use super::watches::Watches;
+use crate::lock;
+
+/// The longest that a sandbox runs without being given more time, and stays paused.
+pub(super) const LONGEST_LIFE: Duration = Duration::from_secs(24 * 3600);
+/// How many start at once, and how many may wait their turn.
+const STARTING: usize = 8;
+const QUEUE: usize = 256;
+
+/// What a sandbox was asked to be. Its forks are the same.
+#[derive(Clone)]
+pub(super) struct Terms {
+    /// As the client named it, and the policy that that stands for.
+    pub(super) template: String,
+    pub(super) policy: String,
+    pub(super) metadata: BTreeMap<String, String>,
+    pub(super) is_public: bool,
+    pub(super) pauses_when_due: bool,
+    pub(super) resumes_on_demand: bool,
+    pub(super) life: Duration,
+}
+
+pub(super) struct Entry {
+    pub(super) sandbox: Sandbox,
+    pub(super) terms: Terms,
+    pub(super) access_token: String,
+    pub(super) traffic_token: String,
+    pub(super) started: Timestamp,
+    /// When it is next killed or paused.
+    due: watch::Sender<Timestamp>,
+    paused: Mutex<Option<Paused>>,
+    /// Cancelled once the registry no longer has it.
+    pub(super) ended: CancellationToken,
+    pub(super) processes: Processes,
+    pub(super) watches: Watches,
+    pub(super) contexts: Contexts,
+    pub(super) samples: Samples,
+}
+
+/// The sandbox that a request is for.
+pub(super) type Target = axum::Extension<Arc<Entry>>;
+
+/// To the millisecond, which every SDK can give back exactly.
+fn from_now(time: Duration) -> Timestamp {
+    let now = Timestamp::from_millisecond(Timestamp::now().as_millisecond()).unwrap_or_default();
+    now.saturating_add(time).unwrap_or(now)
+}
+
+impl Entry {
+    pub(super) fn id(&self) -> &str {
+        self.sandbox.id()
+    }
+
+    pub(super) fn due(&self) -> Timestamp {
+        *self.due.borrow()
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        lock(&self.paused).is_some()
+    }
+
+    pub(super) fn set_life(&self, life: Duration) {
+        self.due.send_replace(from_now(life));
+    }
+
+    /// Resumes it if need be, and gives it at least that long. Says whether it was paused.
+    pub(super) fn keep_for(&self, life: Duration) -> bool {
+        let was_paused = lock(&self.paused).take().is_some();
+        self.due.send_modify(|due| *due = if was_paused { from_now(life) } else { from_now(life).max(*due) });
+        was_paused
+    }
+
+    /// Says whether it was running.
+    pub(super) async fn pause(&self) -> Result<bool> {
+        let paused = self.sandbox.pause().await?;
+        let was_running = lock(&self.paused).replace(paused).is_none();
+        if was_running {
+            self.set_life(LONGEST_LIFE);
+        }
+        Ok(was_running)
+    }
+
+    /// Fails if it is paused, unless this request may resume it.
+    pub(super) fn wake(&self, may_resume: bool) -> Result<()> {
+        match self.is_paused() {
+            true if may_resume && self.terms.resumes_on_demand => _ = self.keep_for(self.terms.life),
+            true => return Err(Failure::gone()),
+            false => {}
+        }
+        Ok(())
+    }
+
+    async fn time_is_up(&self) {
+        let mut due = self.due.subscribe();
+        loop {
+            let left = due.borrow_and_update().duration_since(Timestamp::now()).max(SignedDuration::ZERO);
+            if tokio::time::timeout(left.unsigned_abs(), due.changed()).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+pub(super) struct Registry {
+    /// Each with its place, which is given back when it has ended.
+    entries: Mutex<HashMap<String, (Arc<Entry>, OwnedSemaphorePermit)>>,
+    most: usize,
+    places: Arc<Semaphore>,
+    queue: Semaphore,
+    starting: Semaphore,
+}
+
+impl Registry {
+    pub(super) fn new(most: usize) -> Arc<Self> {
+        let (places, queue, starting) =
+            (Arc::new(Semaphore::new(most)), Semaphore::new(QUEUE), Semaphore::new(STARTING));
+        Arc::new(Self { entries: Mutex::default(), most, places, queue, starting })
+    }
+
+    pub(super) fn find(&self, id: &str) -> Result<Arc<Entry>> {
+        let found = lock(&self.entries).get(id).map(|(entry, _)| entry.clone());
+        found.ok_or_else(|| Failure::not_found(format_args!("the sandbox {id:?} was not found")))
+    }
+
+    pub(super) fn all(&self) -> Vec<Arc<Entry>> {
+        lock(&self.entries).values().map(|(entry, _)| entry.clone()).collect()
+    }
+
+    /// Takes in the `count` sandboxes that `make` gives, if there is room.
+    pub(super) async fn add(
+        self: &Arc<Self>,
+        count: u32,
+        terms: Terms,
+        make: impl Future<Output = Result<Vec<Sandbox>>>,
+    ) -> Result<Vec<Arc<Entry>>> {
+        let stopping = || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping");
+        let full = |_| {
+            Failure::too_many(format_args!(
+                "the server has all of its {} sandboxes; kill one, or raise --max-sandboxes",
+                self.most
+            ))
+        };
+        let mut places = self.places.clone().try_acquire_many_owned(count).map_err(full)?;
+        let _queued = self
+            .queue
+            .try_acquire()
+            .map_err(|_| Failure::too_many(format_args!("{QUEUE} sandboxes are waiting to start")))?;
+        let _turn = self.starting.acquire().await.map_err(|_| stopping())?;
+        let mut added = Vec::new();
+        for (sandbox, place) in make.await?.into_iter().zip(std::iter::from_fn(|| places.split(1))) {
+            let (processes, watches, contexts, samples, paused, ended) = Default::default();
+            let (access_token, traffic_token, started) = (new_token(), new_token(), from_now(Duration::ZERO));
+            let (due, terms) = (watch::Sender::new(from_now(terms.life)), terms.clone());
+            let entry = Arc::new(Entry {
+                sandbox,
+                terms,
+                access_token,
+                traffic_token,
+                started,
+                due,
+                paused,
+                ended,
+                processes,
+                watches,
+                contexts,
+                samples,
+            });
+            log(
+                "started",
+                json!({ "sandbox": entry.id(), "template": entry.terms.template, "warnings": entry.sandbox.warnings() }),
+            );
+            lock(&self.entries).insert(entry.id().to_owned(), (entry.clone(), place));
+            tokio::spawn(
+                entry.ended.clone().run_until_cancelled_owned(self.clone().look_after(entry.clone())),
+            );
+            added.push(entry);
+        }
+        Ok(added)
+    }
+
+    async fn look_after(self: Arc<Self>, entry: Arc<Entry>) {
+        entry.time_is_up().await;
+        while entry.terms.pauses_when_due && entry.pause().await.is_ok_and(|was_running| was_running) {
+            entry.time_is_up().await;
+        }
+        tokio::spawn(async move { self.kill(entry.id(), "timeout").await });
+    }
+
+    pub(super) async fn kill(&self, id: &str, reason: &str) -> Result<()> {
+        let removed = lock(&self.entries).remove(id);
+        let (entry, _place) =
+            removed.ok_or_else(|| Failure::not_found(format_args!("the sandbox {id:?} was not found")))?;
+        entry.ended.cancel();
+        let destroyed = entry.sandbox.destroy().await;
+        log(
+            "ended",
+            json!({ "sandbox": id, "reason": reason, "error": destroyed.as_ref().err().map(fumehood::Error::cause) }),
+        );
+        Ok(destroyed?)
+    }
+
+    /// Waits for the starts that are under way, refuses more, and ends every sandbox.
+    pub(super) async fn close(self: &Arc<Self>) {
+        let _every_turn = self.starting.acquire_many(STARTING as u32).await;
+        self.starting.close();
+        let kill = |entry: Arc<Entry>| {
+            let registry = self.clone();
+            async move { registry.kill(entry.id(), "shutdown").await }
+        };
+        self.all().into_iter().map(kill).collect::<JoinSet<_>>().join_all().await;
+    }
+}

@@ -1,0 +1,60 @@
+//! Where detached sandboxes are found: each has a socket in `detached/` of the state directory, named by its id.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use tokio::net::{UnixListener, UnixStream};
+
+pub(super) struct Sockets {
+    pub(super) path: PathBuf,
+    folder: File,
+}
+
+impl Sockets {
+    /// The folder is its owner's alone.
+    pub(super) fn open() -> io::Result<Self> {
+        let path = fumehood::state_folder("detached").map_err(io::Error::other)?;
+        Ok(Self { folder: File::open(&path)?, path })
+    }
+
+    /// A socket's path may have only 107 bytes, and the state directory's can be longer.
+    fn short(&self, name: &str) -> String {
+        format!("/proc/self/fd/{}/{name}", self.folder.as_raw_fd())
+    }
+
+    pub(super) fn listen(&self, id: &str) -> io::Result<UnixListener> {
+        // It gets its name once it listens, so that nobody takes it for one that was left behind.
+        let draft = self.short(&format!(".{id}"));
+        let listener = UnixListener::bind(&draft)?;
+        fs::set_permissions(&draft, Permissions::from_mode(0o600))?;
+        fs::rename(draft, self.short(id)).map(|()| listener)
+    }
+
+    pub(super) fn remove(&self, id: &str) {
+        fs::remove_file(self.short(id)).ok();
+    }
+
+    /// `None` if there is no such sandbox. The socket of a keeper that was killed is removed.
+    pub(super) async fn connect(&self, id: &str) -> io::Result<Option<UnixStream>> {
+        if id.is_empty() || id.len() > 64 || !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            return Ok(None);
+        }
+        match UnixStream::connect(self.short(id)).await {
+            Ok(stream) => return Ok(Some(stream)),
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => self.remove(id),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+        Ok(None)
+    }
+
+    pub(super) fn ids(&self) -> io::Result<Vec<String>> {
+        Ok(fs::read_dir(&self.path)?
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect())
+    }
+}

@@ -1,0 +1,211 @@
+"""The server's own promises: who may ask, its limits, and what it leaves."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import e2b
+import httpx
+import pytest
+from e2b import Sandbox
+
+
+def test_the_javascript_sdk(serve):
+    serve("--forkable")
+    node = Path(os.environ["FUMEHOOD_TEST_NODE"], "node")
+    subprocess.run(
+        [node, Path(__file__).with_name("javascript.mjs"), os.environ["FUMEHOOD_TEST_SDK"]],
+        check=True,
+        timeout=200,
+    )
+
+
+def test_the_key_the_tokens_the_host_and_the_origin_are_checked(serve):
+    server = serve()
+    mine, theirs = (
+        server.request("POST", "/sandboxes", json={"templateID": "base"}).json() for _ in range(2)
+    )
+    assert (
+        server.request("GET", "/sandboxes").status_code
+        == server.request("GET", "/health", {"X-API-Key": ""}).status_code
+        == 200
+    )
+    for headers, status in [
+        ({"X-API-Key": "e2b_0"}, 401),
+        ({"Host": "example.com"}, 403),
+        ({"Origin": "http://example.com"}, 403),
+    ]:
+        assert server.request("GET", "/sandboxes", headers).status_code == status
+    for port, path in [("49983", "/health"), ("49999", "/contexts")]:
+        target = {"E2b-Sandbox-Id": mine["sandboxID"], "E2b-Sandbox-Port": port}
+        tokens = [mine["envdAccessToken"], theirs["envdAccessToken"], ""]
+        assert [
+            server.request("GET", path, {**target, "X-Access-Token": it}).is_success for it in tokens
+        ] == [True, False, False]
+    log = server.log.read_text()
+    assert "started" in {json.loads(line)["event"] for line in log.splitlines()}
+    assert mine["envdAccessToken"] not in log and server.variables["E2B_API_KEY"] not in log
+    assert 'fumehood_sandboxes{state="running"} 2' in server.request("GET", "/metrics").text
+
+
+def test_a_request_can_only_narrow_the_policy(serve, tmp_path, https):
+    (tmp_path / "policy.toml").write_text(
+        f'memory = "256M"\n[templates.online]\nallow_hosts = ["localhost:{https.server_port}"]\n'
+    )
+    serve("--config", tmp_path / "policy.toml")
+
+    def reaches(**options):
+        script = f"curl -sk https://localhost:{https.server_port}/hello || true"
+        return Sandbox.create(**options).commands.run(script).stdout == "hello"
+
+    assert (
+        reaches(template="online")
+        and not reaches()
+        and not reaches(template="online", allow_internet_access=False)
+    )
+    assert Sandbox.create("online").get_info().memory_mb == 256
+    with pytest.raises(e2b.SandboxException, match="more than the server's policy"):
+        Sandbox.create("online", network={"allow_out": ["example.com"], "deny_out": ["0.0.0.0/0"]})
+    with pytest.raises(e2b.SandboxException, match="not found"):
+        Sandbox.create("unknown")
+
+
+def test_what_is_lacking_is_an_error(serve):
+    server, box = serve(), Sandbox.create()
+    for attempt, cause in [
+        (lambda: box.commands.run("id", user="root"), "no root"),
+        (box.fork, "forkable"),
+        (lambda: box.files.read("x", user="root"), "no root"),
+    ]:
+        with pytest.raises(e2b.SandboxException, match=cause):
+            attempt()
+    asked = [
+        ("/v3/templates", {}),
+        ("/volumes", {}),
+        ("/sandboxes", {"templateID": "base", "volumeMounts": [{"name": "v"}]}),
+    ]
+    assert [server.request("POST", path, json=body).json()["code"] for path, body in asked] == [501] * 3
+
+
+def test_a_guests_port_is_reached_by_its_host_name(serve):
+    server = serve()
+    echo = "import socket\nc = socket.create_server(('', 81 * 100)).accept()[0]; c.recv(999)\n"
+    echo += "c.send(b'HTTP/1.1 101 OK\\r\\nUpgrade: echo\\r\\nConnection: upgrade\\r\\n\\r\\n'); c.send(c.recv(9).upper())"
+    for is_public in (True, False):
+        box = Sandbox.create(network={"allow_public_traffic": is_public})
+        host, token = (
+            {"Host": box.get_host(8000), "X-API-Key": ""},
+            {"E2B-Traffic-Access-Token": box.traffic_access_token},
+        )
+        assert "not open" in server.request("GET", "/f", {**host, **token}).text
+        box.files.write_files([{"path": "f", "data": "served"}, {"path": "echo.py", "data": echo}])
+        box.commands.run(
+            "(python echo.py & python -m http.server) &> log & until (ss -ltn | grep -c ':8[01]00' | grep -q 2); do sleep 0.05; done"
+        )
+        assert server.request("GET", "/f", {**host, **token}).text == "served"
+        assert server.request("GET", "/f", host).is_success == is_public
+    assert server.request("GET", "/", {**token, "Host": box.get_host(61080)}).status_code == 502
+    with socket.create_connection(
+        ("127.0.0.1", httpx.URL(server.variables["E2B_API_URL"]).port), 20
+    ) as visitor:
+        head = f"GET / HTTP/1.1\r\nHost: {box.get_host(8100)}\r\nUpgrade: echo\r\nConnection: upgrade\r\n"
+        visitor.sendall(f"{head}E2B-Traffic-Access-Token: {box.traffic_access_token}\r\n\r\n".encode())
+        assert b" 101 " in visitor.recv(999)
+        visitor.sendall(b"ping")
+        assert visitor.recv(9) == b"PING"
+
+
+def test_limits_refuse_at_once_and_a_repeat_makes_nothing_new(serve):
+    server = serve("--max-sandboxes", "2")
+
+    def create(key, **body):
+        return server.request(
+            "POST", "/v2/sandboxes", {"Idempotency-Key": key}, json={"templateID": "base", **body}
+        )
+
+    first = create("a").json()
+    assert create("a").json() == first
+    assert [create("b").status_code, create("c").status_code] == [201, 429]
+    server.request("DELETE", f"/sandboxes/{first['sandboxID']}")
+    statuses = [
+        create("c", metadata={"m": "x" * 100_000}),
+        create("c", memoryMB=9999),
+        create("c", timeout="soon"),
+        create("c"),
+    ]
+    assert [response.status_code for response in statuses] == [413, 403, 400, 201]
+    assert server.request("POST", "/sandboxes", content=b" " * ((16 << 20) + 1)).status_code == 413
+
+
+def test_a_client_that_stops_reading_holds_up_no_other(serve):
+    serve()
+    box = Sandbox.create()
+    unread = box.commands.run("head -c 200M /dev/zero; touch done", background=True, timeout=120)
+    assert box.commands.run("echo other").stdout == "other\n"
+    unread.disconnect()
+    box.commands.run("until test -e done; do sleep 0.1; done", timeout=120)
+
+
+def leftovers(server):
+    """Processes beneath the launcher, the server's files and descriptors aside from connections, and cgroups."""
+    parents = {}
+    for line in subprocess.check_output(["ps", "-eo", "pid=,ppid="], text=True).splitlines():
+        parents.setdefault(int(line.split()[1]), []).append(int(line.split()[0]))
+    processes = [pid for launcher in parents.get(server.process.pid, []) for pid in parents.get(launcher, [])]
+    ids = {json.loads(line).get("sandbox") for line in server.log.read_text().splitlines()}
+    cgroups = [
+        path
+        for path in Path("/sys/fs/cgroup").rglob("fumehood-*")
+        if path.name.removeprefix("fumehood-") in ids
+    ]
+    return processes, list(server.state.glob("*/*")), cgroups
+
+
+def descriptors(server):
+    connections = subprocess.check_output(["ss", "-Htnp"], text=True).count(f"pid={server.process.pid},")
+    return len(os.listdir(f"/proc/{server.process.pid}/fd")) - connections
+
+
+def settles(holds):
+    deadline = time.monotonic() + 20
+    while not holds() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return holds()
+
+
+def test_nothing_is_left_under_load(serve):
+    server, cycles = serve(), int(os.environ.get("FUMEHOOD_TEST_CYCLES", "100"))
+
+    def cycle(number):
+        box = Sandbox.create()
+        return box.commands.run(f"echo {number}").stdout == f"{number}\n" and box.kill()
+
+    assert cycle(0) and settles(lambda: leftovers(server) == ([], [], []))
+    before, start = descriptors(server), time.monotonic()
+    with ThreadPoolExecutor(50) as clients:
+        assert all(clients.map(cycle, range(cycles)))
+    print(f"{cycles} cycles in {time.monotonic() - start:.1f} s")
+    assert settles(lambda: leftovers(server) == ([], [], []) and descriptors(server) <= before), leftovers(
+        server
+    )
+    assert {json.loads(line).get("status") for line in server.log.read_text().splitlines()} == {
+        None,
+        200,
+        201,
+        204,
+    }
+
+
+def test_sigterm_ends_every_sandbox(serve):
+    server = serve("--preload", "json")
+    running = Sandbox.create().commands.run("sleep 60", background=True)
+    Sandbox.create().pause()
+    assert leftovers(server)[1]
+    server.process.terminate()
+    assert server.process.wait(30) == 0 and leftovers(server) == ([], [], [])
+    with pytest.raises(e2b.SandboxException):
+        running.wait()
