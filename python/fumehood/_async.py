@@ -168,6 +168,8 @@ class AsyncSandbox(Base):
         with self._ending() as is_open:
             if is_open:
                 await self._call(calls.plain("destroy"))
+            elif self._detached and self._facts:
+                await (await self.attach(self.id)).destroy()
 
     async def close(self) -> None:
         """Lets go of the sandbox, which destroys it unless it is detached."""

@@ -162,6 +162,8 @@ class Sandbox(Base):
         with self._ending() as is_open:
             if is_open:
                 self._call(calls.plain("destroy"))
+            elif self._detached and self._facts:
+                (self.attach(self.id)).destroy()
 
     def close(self) -> None:
         """Lets go of the sandbox, which destroys it unless it is detached."""

@@ -117,7 +117,8 @@ def test_close_lets_go_and_destroy_ends():
     with Sandbox(detach=True, ttl=120) as made:
         pass
     assert listed() == [made.id]
-    Sandbox.attach(made.id).destroy()
+    made.destroy()
+    made.destroy()
     assert listed() == []
     with pytest.raises(UnsupportedError, match="outlasts"):
         Sandbox(detach=True, tools=[len])

@@ -77,7 +77,8 @@ pub enum Request {
     /// A job for a process of the parent sandbox to fork into. Answered like [`Request::Spawn`] with piped
     /// output and a channel, and last among the descriptors the door to hand to that process.
     Admit,
-    /// Provide the init of a nested sandbox. The socket leads to its builder, and not to the owner.
+    /// Provide the init of a nested sandbox. The socket leads to its builder, and not to the owner. If another
+    /// root comes along, files are copied from there.
     Nest,
     /// Stop every job until the socket is closed. Answered by the names of some processes of those that have no channel.
     Freeze,

@@ -91,8 +91,8 @@ pub(crate) struct Frozen {
 pub(crate) enum Nesting<'a> {
     /// A new sandbox with these settings, in a template.
     Warm(&'a SandboxConfigData),
-    /// A copy of this one, which has these settings and facts.
-    Fork(&'a SandboxConfigData, &'a Facts),
+    /// A copy of this one, which has these settings and facts. The files may come from another root.
+    Fork(&'a SandboxConfigData, &'a Facts, Option<&'a File>),
 }
 
 /// What a template is made from. Sandboxes whose recipes are equal share one.

@@ -108,10 +108,11 @@ impl Core {
             template.as_ref().map(|template| template.core.copies("start from a template")).transpose()?;
         let started = provider.start(&config, &id, nest).await?;
         let mut core = Self::new(id, provider, config, hooks, callbacks, started)?;
+        let inherited = template.as_ref().map(|template| template.core.facts.env.clone()).unwrap_or_default();
         core.template = template.into();
         let Self { id, config, backend, facts, hooks, callbacks, .. } = &mut core;
         let egress = match provider.can(Capability::Network) {
-            true => Some(Egress::prepare(id, config, rules, &**backend, facts).await?),
+            true => Some(Egress::prepare(id, config, rules, &inherited, &**backend, facts).await?),
             false => None,
         };
         let endpoint = match hooks.tools.is_empty() {
@@ -124,10 +125,13 @@ impl Core {
     }
 
     /// A sandbox with a copy of this one's files, its settings, and its network policy as it is now.
-    pub(crate) async fn fork(&self) -> Result<Self> {
+    /// The files come from the root `source`, if there is one.
+    pub(crate) async fn fork(&self, source: Option<&std::fs::File>) -> Result<Self> {
         let id = new_id();
-        let started =
-            self.copies("fork the sandbox")?.nest(&id, Nesting::Fork(&self.config, &self.facts)).await?;
+        let started = self
+            .copies("fork the sandbox")?
+            .nest(&id, Nesting::Fork(&self.config, &self.facts, source))
+            .await?;
         let egress = self.egress.as_ref().map(|egress| egress.fork(&id, &self.config)).transpose()?;
         let core = Self::new(
             id,

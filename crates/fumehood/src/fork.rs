@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
+use crate::backend::Opening;
 use crate::core::Core;
 use crate::interpreter::{Interpreters, Worker};
 use crate::{Capability, Error, Result};
@@ -20,6 +21,9 @@ pub(crate) async fn fork(
     count: usize,
 ) -> Result<Vec<Interpreters>> {
     check(parent, count)?;
+    if count == 0 {
+        return Ok(Vec::new());
+    }
     let (loans, mut warnings) = interpreters.borrow_python().await;
     let frozen = parent.copies(STEP)?.freeze().await?;
     if !frozen.programs.is_empty() {
@@ -28,12 +32,20 @@ pub(crate) async fn fork(
             frozen.programs.join(", ")
         ));
     }
-    let start = |_| {
-        let parent = parent.clone();
-        async move { parent.fork().await }
-    };
-    let cores = each(0..count, start).await?;
+    let first = parent.fork(None).await?;
     drop(frozen);
+    // Nothing runs in the first yet, so the others copy its files, and the parent can go on.
+    let root = first.backend().files().descriptor("/".as_ref(), Opening::Folder).await;
+    let root = Arc::new(root.map_err(|error| Error::provider(STEP, error))?);
+    let start = |_| {
+        let (parent, root, left_out) = (parent.clone(), root.clone(), first.facts.warnings.clone());
+        async move {
+            let mut core = parent.fork(Some(&root)).await?;
+            core.facts.warnings.extend(left_out);
+            Ok(core)
+        }
+    };
+    let cores = each(1..count, start).await?.into_iter().chain([first]);
 
     let donors: Arc<[_]> = loans.iter().map(|(name, loan)| (name.clone(), loan.donor())).collect();
     let fill = |mut core: Core| {

@@ -32,8 +32,8 @@ class Server:
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
-    def start(*flags, **variables):
-        state, log = tmp_path / "state", tmp_path / "log"
+    def start(*flags, log=None):
+        state, file = tmp_path / "state", tmp_path / "log"
         path = os.environ.get("FUMEHOOD_TEST_NODE", "") + ":" + os.environ["PATH"]
         process = stack.enter_context(
             subprocess.Popen(
@@ -46,9 +46,9 @@ def serve(tmp_path, monkeypatch):
                     sys.executable,
                     *flags,
                 ],
-                env={**os.environ, "FUMEHOOD_STATE_DIR": str(state), "PATH": path, **variables},
+                env={**os.environ, "FUMEHOOD_STATE_DIR": str(state), "PATH": path},
                 stdout=subprocess.PIPE,
-                stderr=stack.enter_context(log.open("a")),
+                stderr=log or stack.enter_context(file.open("a")),
                 text=True,
             )
         )
@@ -56,7 +56,7 @@ def serve(tmp_path, monkeypatch):
         printed = dict(process.stdout.readline().removeprefix("export ").strip().split("=") for _ in range(5))
         for name, value in printed.items():
             monkeypatch.setenv(name, value)
-        return Server(process, printed, state, log)
+        return Server(process, printed, state, file)
 
     for name in [name for name in os.environ if name.startswith("E2B_") or name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)

@@ -55,6 +55,8 @@ def test_files(box):
     ]
     assert box.files.read(box.files.rename("/tmp/empty", "new/empty").path) == ""
     assert box.files.make_dir("made") and not box.files.make_dir("made")
+    box.commands.run("mkdir -p r/s; ln -s r/s l; echo in > r/f; echo out > f")
+    assert box.files.read("l/../f") == box.files.read("~/r/f") == "in\n"
     box.files.remove("d")
     with pytest.raises(e2b.FileNotFoundException):
         box.files.read("d/big")
@@ -64,6 +66,12 @@ def test_watches_and_signed_urls(box):
     watch = box.files.watch_dir(".", recursive=True)
     assert httpx.post(box.upload_url("a/up"), files={"file": b"sent"}, trust_env=False).status_code == 200
     assert ("a/up", "write") in [(event.name, event.type.value) for event in watch.get_new_events()]
+    box.files.make_dir("w")
+    inner = box.files.watch_dir("w", recursive=True)
+    box.files.make_dir("w/d")
+    inner.get_new_events()
+    box.commands.run("mv w/d gone; touch gone/outside")
+    assert [(event.name, event.type.value) for event in inner.get_new_events()] == [("d", "rename")]
     watch.stop()
     url = box.download_url("a/up")
     assert httpx.get(url, trust_env=False).text == "sent"
@@ -81,6 +89,11 @@ def test_cells(box):
         "x = 6\nprint('a'); print('b\u2028c', end='')\nx * 7", on_stdout=lambda it: lines.append(it.line)
     )
     assert (first.text, "".join(lines), first.execution_count) == ("42", "a\nb\u2028c", 1)
+    assert (
+        box.run_code("\n    y = 1\n    y").text
+        == box.run_code("  # note\ndef f():\n  return 1\nf()").text
+        == "1"
+    )
     assert box.run_code("1 / 0").error.name == "ZeroDivisionError"
     frame = box.run_code("import pandas as pd; pd.DataFrame({'a': [1, None]})").results[0]
     assert frame.data == {"a": [1, None]} and "<table" in frame.html
@@ -144,6 +157,8 @@ def test_forks_and_snapshots(box):
     box.run_code("x = 1; open('f', 'w').write('kept')")
     forks = box.fork(count=2)
     assert [fork.run_code("x += 1; x").text for fork in forks] == ["2", "2"]
+    with pytest.raises(e2b.SandboxException, match="name of a template"):
+        box.create_snapshot(name="base")
     snapshot = box.create_snapshot(name="ready")
     assert Sandbox.create("ready").files.read("f") == "kept"
     assert [it.snapshot_id for it in Sandbox.list_snapshots().next_items()] == [snapshot.snapshot_id]

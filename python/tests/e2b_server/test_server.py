@@ -54,12 +54,12 @@ def test_the_key_the_tokens_the_host_and_the_origin_are_checked(serve):
 
 def test_a_request_can_only_narrow_the_policy(serve, tmp_path, https):
     (tmp_path / "policy.toml").write_text(
-        f'memory = "256M"\n[templates.online]\nallow_hosts = ["localhost:{https.server_port}"]\n'
+        f'memory = "256M"\n[templates.online]\nallow_hosts = ["{https.host}"]\n'
     )
     serve("--config", tmp_path / "policy.toml")
 
     def reaches(**options):
-        script = f"curl -sk https://localhost:{https.server_port}/hello || true"
+        script = f"curl -sk https://{https.host}/hello || true"
         return Sandbox.create(**options).commands.run(script).stdout == "hello"
 
     assert (
@@ -93,8 +93,8 @@ def test_what_is_lacking_is_an_error(serve):
 
 def test_a_guests_port_is_reached_by_its_host_name(serve):
     server = serve()
-    echo = "import socket\nc = socket.create_server(('', 81 * 100)).accept()[0]; c.recv(999)\n"
-    echo += "c.send(b'HTTP/1.1 101 OK\\r\\nUpgrade: echo\\r\\nConnection: upgrade\\r\\n\\r\\n'); c.send(c.recv(9).upper())"
+    echo = "import socket\nc = socket.create_server(('', 81 * 100)).accept()[0]; head = c.recv(999)\n"
+    echo += "c.send(b'HTTP/1.1 101 OK\\r\\nUpgrade: echo\\r\\nConnection: upgrade\\r\\n\\r\\n'); c.send(c.recv(9).upper() + b'!' * (b'e2b_' in head))"
     for is_public in (True, False):
         box = Sandbox.create(network={"allow_public_traffic": is_public})
         host, token = (
@@ -113,6 +113,7 @@ def test_a_guests_port_is_reached_by_its_host_name(serve):
         ("127.0.0.1", httpx.URL(server.variables["E2B_API_URL"]).port), 20
     ) as visitor:
         head = f"GET / HTTP/1.1\r\nHost: {box.get_host(8100)}\r\nUpgrade: echo\r\nConnection: upgrade\r\n"
+        head += f"Authorization: Bearer {server.variables['E2B_API_KEY']}\r\n"
         visitor.sendall(f"{head}E2B-Traffic-Access-Token: {box.traffic_access_token}\r\n\r\n".encode())
         assert b" 101 " in visitor.recv(999)
         visitor.sendall(b"ping")
@@ -144,10 +145,26 @@ def test_limits_refuse_at_once_and_a_repeat_makes_nothing_new(serve):
 def test_a_client_that_stops_reading_holds_up_no_other(serve):
     serve()
     box = Sandbox.create()
-    unread = box.commands.run("head -c 200M /dev/zero; touch done", background=True, timeout=120)
+    unread = box.commands.run("head -c 50M /dev/zero; touch done", background=True, timeout=120)
     assert box.commands.run("echo other").stdout == "other\n"
     unread.disconnect()
     box.commands.run("until test -e done; do sleep 0.1; done", timeout=120)
+
+
+def test_the_operators_time_to_live_is_a_ceiling(serve):
+    serve("--ttl", "2")
+    box = Sandbox.create(timeout=600, lifecycle={"on_timeout": "pause"})
+    info = box.get_info()
+    assert (info.end_at - info.started_at).total_seconds() == 2
+    assert settles(lambda: Sandbox.list().next_items() == [])
+
+
+def test_a_log_that_nobody_reads_holds_nothing_up(serve):
+    server = serve(log=subprocess.PIPE)
+    with httpx.Client(base_url=server.variables["E2B_API_URL"], timeout=20) as client:
+        assert {client.get("/" + "x" * 2000).status_code for _ in range(100)} == {401}
+    server.process.terminate()
+    assert server.process.wait(20) == 0
 
 
 def leftovers(server):

@@ -1,11 +1,13 @@
 //! `fumehood exec`. If this process is killed, its command is ended and its cell interrupted.
 
 use std::ffi::OsString;
+use std::io::ErrorKind;
 
 use anyhow::Result;
 use clap::Args;
 use fumehood::TimeLimit;
 use fumehood_server::rpc::{Answer, Client};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
@@ -69,7 +71,11 @@ pub(super) async fn run(Arguments { id, json, code, language, timeout, command }
         std::future::pending().await
     };
     let Answer { mut result, body, .. } = tokio::select! {
-        answer = finish(&client, work, json) => answer?,
+        answer = finish(&client, work, json) => match answer {
+            // Leaving ends the work, as the signal would have without us in between.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(128 + Signal::PIPE.as_raw() as u8),
+            answer => answer?,
+        },
         never = beside => never,
     };
     drop(raw_mode);
@@ -110,32 +116,19 @@ fn remarks(output: &Value, is_cell: bool) -> Result<()> {
 }
 
 /// Passes output on until the work ends.
-async fn finish(client: &Client, work: u64, quietly: bool) -> Result<Answer> {
+async fn finish(client: &Client, work: u64, quietly: bool) -> std::io::Result<Answer> {
     let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
     loop {
         let Answer { result, body, .. } = client.call("next", json!({ "work": work }), Vec::new()).await?;
         let (lengths, mut rest) = (serde_json::from_value::<Vec<(String, usize)>>(result)?, &body[..]);
         if lengths.is_empty() {
-            return Ok(client
-                .call("wait", json!({ "work": work, "close_stdin": false }), Vec::new())
-                .await?);
+            return client.call("wait", json!({ "work": work, "close_stdin": false }), Vec::new()).await;
         }
         for (stream, length) in lengths.into_iter().filter(|_| !quietly) {
             let to: &mut (dyn tokio::io::AsyncWrite + Unpin) =
                 if stream == "stdout" { &mut stdout } else { &mut stderr };
-            match to.write_all(rest.split_off(..length).unwrap_or_default()).await.and(to.flush().await) {
-                // As it would have been without us in between.
-                Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {
-                    client
-                        .call(
-                            "signal",
-                            json!({ "work": work, "signal": rustix::process::Signal::PIPE.as_raw() }),
-                            Vec::new(),
-                        )
-                        .await?;
-                }
-                written => written?,
-            }
+            to.write_all(rest.split_off(..length).unwrap_or_default()).await?;
+            to.flush().await?;
         }
     }
 }

@@ -26,7 +26,7 @@ pub(crate) enum Action {
         #[arg(long, hide = true)]
         keeper: bool,
         #[command(flatten)]
-        policy: Policy,
+        policy: Box<Policy>,
     },
     /// Run a command or a cell in a detached sandbox
     Exec(exec::Arguments),

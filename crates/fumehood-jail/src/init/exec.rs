@@ -6,13 +6,13 @@
 use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::process::Pid;
+use rustix::process::{Pid, WaitOptions};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 
@@ -21,6 +21,7 @@ use crate::failure::{Context, Result, Stage};
 use crate::protocol::{Spawn, Streams};
 use crate::seccomp::{self, Filter, Options};
 use crate::sys::{self, Solo};
+use crate::wire;
 
 const CHANNEL: i32 = 3;
 
@@ -60,22 +61,75 @@ pub(super) fn send_off(pid: Pid, signal: i32) {
     sys::release(pid, if signal == libc::SIGTRAP { 0 } else { signal }).ok();
 }
 
+/// A process that has been forked and confined ahead of need, and waits to be told what to execute.
+pub(super) struct Understudy {
+    pub(super) tag: u64,
+    pid: Pid,
+    socket: OwnedFd,
+}
+
+impl Understudy {
+    /// It must not count against the process limit once its moment has passed.
+    pub(super) fn dismiss(self) {
+        drop(self.socket);
+        rustix::process::waitpid(Some(self.pid), WaitOptions::empty()).ok();
+    }
+}
+
 impl Forker {
-    /// Forks the command with `tag` on it, and returns its id and the owner's ends of its streams.
+    /// For the first command, so that the fork and the filter overlap with the owner's getting round to it. No
+    /// guest exists yet that could interfere with it.
+    pub(super) fn understudy(&self, tag: u64) -> Option<Understudy> {
+        self.walls.as_ref().filter(|walls| !walls.forkable)?.filter(false);
+        let (socket, theirs) = wire::pair().ok()?;
+        let wait = || {
+            let told = self
+                .solo
+                .close_others(&[theirs.as_raw_fd()])
+                .and_then(|()| self.confine(tag, false))
+                .and_then(|()| wire::receive::<Spawn>(&theirs));
+            // `execute` closes the descriptors itself.
+            let told = std::mem::ManuallyDrop::new(told);
+            match told.as_ref().map(|(spawn, fds)| (spawn, fds.split_last())) {
+                Ok((spawn, Some((cwd, ends)))) => self.execute(spawn, ends, cwd, || Ok(())),
+                _ => 125,
+            }
+        };
+        Some(Understudy { tag, pid: self.solo.fork(wait).ok()?, socket })
+    }
+
+    /// Starts the command with `tag` on it, and returns its id and the owner's ends of its streams.
     ///
     /// This does not wait for the `exec`, which a guest could delay for ever with `SIGSTOP`. The child
     /// reports a failure as a shell does, by a message and its exit code.
-    pub(super) fn fork(&self, spawn: &Spawn, tag: u64) -> Result<(Pid, Vec<OwnedFd>)> {
+    pub(super) fn fork(
+        &self,
+        spawn: &Spawn,
+        tag: u64,
+        understudy: Option<Understudy>,
+    ) -> Result<(Pid, Vec<OwnedFd>)> {
         let cwd =
             rustix::fs::open(&spawn.cwd, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
                 .at(Stage::WorkingDirectory, format_args!("enter {:?}", spawn.cwd))?;
         let ends = Ends::new(spawn.streams, spawn.channel).step("make the command's streams")?;
-        let pid = self.solo.fork(|| self.become_command(spawn, &ends.guest, &cwd, tag));
+        let fds: Vec<_> = ends.guest.iter().chain([&cwd]).map(AsFd::as_fd).collect();
+        let pid = match understudy.filter(|it| wire::send(&it.socket, spawn, &fds).is_ok()) {
+            Some(understudy) => Ok(understudy.pid),
+            None => self
+                .solo
+                .fork(|| self.execute(spawn, &ends.guest, &cwd, || self.confine(tag, spawn.forkable))),
+        };
         Ok((pid.at(Stage::Fork, "start a process")?, ends.owner))
     }
 
-    fn become_command(&self, spawn: &Spawn, ends: &[OwnedFd], cwd: &OwnedFd, tag: u64) -> i32 {
-        let (code, error) = match self.prepare(spawn, ends, cwd, tag) {
+    fn execute(
+        &self,
+        spawn: &Spawn,
+        ends: &[OwnedFd],
+        cwd: &OwnedFd,
+        confine: impl FnOnce() -> io::Result<()>,
+    ) -> i32 {
+        let (code, error) = match self.connect(spawn, ends, cwd, confine) {
             Ok(()) => {
                 let env = spawn.env.iter().map(|(name, value)| (name, value));
                 let error = Command::new(&spawn.program).args(&spawn.args).env_clear().envs(env).exec();
@@ -88,25 +142,38 @@ impl Forker {
         code
     }
 
-    fn prepare(&self, spawn: &Spawn, ends: &[OwnedFd], cwd: &OwnedFd, tag: u64) -> io::Result<()> {
+    fn confine(&self, tag: u64, forkable: bool) -> io::Result<()> {
         processes::set_tag(None, tag)?;
-        if let Some(ruleset) = self.walls.as_ref().and_then(|walls| walls.ruleset.as_ref()) {
-            sys::restrict(ruleset.as_fd())?;
-        }
+        let Some(walls) = &self.walls else { return Ok(()) };
+        walls.ruleset.as_ref().map(|ruleset| sys::restrict(ruleset.as_fd())).transpose()?;
+        sys::install_filter(walls.filter(forkable))
+    }
+
+    fn connect(
+        &self,
+        spawn: &Spawn,
+        ends: &[OwnedFd],
+        cwd: &OwnedFd,
+        confine: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let confined = confine();
         rustix::process::setsid()?;
         rustix::process::fchdir(cwd)?;
         for (number, end) in (0..).zip(ends) {
             self.solo.place(end.as_fd(), number)?;
         }
+        // Only now is there a stream to report it on.
+        confined?;
         self.solo.close_others(if spawn.channel { &[CHANNEL] } else { &[] })?;
         if let Streams::Terminal { .. } = spawn.streams {
             rustix::process::ioctl_tiocsctty(io::stdin())?;
         }
         sys::unblock_signals();
-        let Some(walls) = &self.walls else { return Ok(()) };
-        // This fails under a debugger, or where the host forbids tracing. The killer then goes by size alone.
-        sys::stop_at_exec().ok();
-        sys::install_filter(walls.filter(spawn.forkable))
+        if self.walls.is_some() {
+            // This fails under a debugger, or where the host forbids tracing. The killer then goes by size alone.
+            sys::stop_at_exec().ok();
+        }
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
-use super::exec::{self, Ends, Forker};
+use super::exec::{self, Ends, Forker, Understudy};
 use super::processes::{self, Tags};
 use crate::failure::{Context, Result};
 use crate::protocol::{Event, Order, Spawn, Started, Streams};
@@ -20,6 +20,7 @@ pub(super) struct Jobs {
     forker: Forker,
     tags: Tags,
     serial: u32,
+    understudy: Option<Understudy>,
     live: Vec<Job>,
 }
 
@@ -37,12 +38,18 @@ struct Job {
 
 impl Jobs {
     pub(super) fn new(forker: Forker, tags: Tags) -> Self {
-        Self { forker, tags, serial: 0, live: Vec::new() }
+        Self { forker, tags, serial: 0, understudy: None, live: Vec::new() }
     }
 
-    /// Compiles the usual filter, while the owner gets round to its first command.
-    pub(super) fn prepare(&self) {
-        self.forker.walls.as_ref().map(|walls| walls.filter(false));
+    /// Gets ready for a first command.
+    pub(super) fn prepare(&mut self) {
+        let tag = self.next_tag();
+        self.understudy = self.forker.understudy(tag);
+    }
+
+    /// Something else has come first.
+    pub(super) fn unprepare(&mut self) {
+        self.understudy.take().into_iter().for_each(Understudy::dismiss);
     }
 
     pub(super) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -59,8 +66,9 @@ impl Jobs {
     }
 
     pub(super) fn start(&mut self, spawn: &Spawn, socket: OwnedFd) {
-        let tag = self.next_tag();
-        let forked = self.forker.fork(spawn, tag);
+        let understudy = self.understudy.take();
+        let tag = understudy.as_ref().map_or_else(|| self.next_tag(), |understudy| understudy.tag);
+        let forked = self.forker.fork(spawn, tag, understudy);
         self.add(socket, tag, spawn.channel, forked.map(|(pid, ends)| (Some(pid), None, ends)));
     }
 

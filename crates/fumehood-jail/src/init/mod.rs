@@ -87,7 +87,7 @@ pub(crate) fn main(
     }
     match Init::build(solo, briefing, begun, launcher) {
         Ok((init, report)) => {
-            let code = init.run(report, control.as_fd(), owner);
+            let code = init.run(report, false, control.as_fd(), owner);
             // The end of a process namespace's first process ends the rest.
             if !confined {
                 processes::end_descendants();
@@ -162,13 +162,16 @@ impl Init {
     }
 
     /// Tells the owner that the sandbox is ready, and serves it.
-    fn run(mut self, report: Report, control: BorrowedFd<'_>, owner: BorrowedFd<'_>) -> i32 {
+    fn run(mut self, report: Report, is_nested: bool, control: BorrowedFd<'_>, owner: BorrowedFd<'_>) -> i32 {
         let announced = pidfd_open(getpid(), PidfdFlags::empty()).map_err(io::Error::from).and_then(|own| {
             let socket = tcp_socket(false).ok();
             let fds: Vec<_> = [&own].into_iter().chain(&socket).map(AsFd::as_fd).collect();
             wire::send(control, &Ready::Ok(report), &fds)
         });
-        self.jobs.prepare();
+        // A nested sandbox's first process comes from its parent.
+        if !is_nested {
+            self.jobs.prepare();
+        }
         i32::from(announced.and_then(|()| self.serve(control, owner)).is_err())
     }
 
@@ -211,6 +214,9 @@ impl Init {
     fn answer(&mut self, request: Request, fds: Vec<OwnedFd>, owner: BorrowedFd<'_>) {
         let mut fds = fds.into_iter();
         let Some(reply) = fds.next() else { return };
+        if !matches!(request, Request::Spawn(_) | Request::File(..) | Request::Socket { .. }) {
+            self.jobs.unprepare();
+        }
         match request {
             _ if self.is_retired => {}
             Request::Spawn(spawn) => {
@@ -219,7 +225,9 @@ impl Init {
             }
             Request::Usage => _ = wire::send(reply, &self.watch.usage(self.tags), &[]),
             Request::Admit => self.jobs.admit(reply),
-            Request::Nest => _ = self.heritage.map(|heritage| nest::begin(heritage, owner, reply)),
+            Request::Nest => {
+                _ = self.heritage.map(|heritage| nest::begin(heritage, owner, reply, fds.next()))
+            }
             Request::Freeze => self.freezer.freeze(self.tags, &self.jobs.interpreters(), reply),
             Request::Pack(parts, omit) => {
                 let (Some(to), omit) = (fds.next(), Vec::from_iter(omit.into_iter().map(PathBuf::from)))

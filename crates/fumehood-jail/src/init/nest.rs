@@ -125,23 +125,30 @@ fn nest_in(solo: Solo, parent: BorrowedFd<'_>, user: HostUser) -> Result<()> {
 }
 
 /// The parent init's part. It answers on `link`, whose other end goes to the builder.
-pub(super) fn begin(heritage: Heritage, owner: BorrowedFd<'_>, link: OwnedFd) {
-    let forked = heritage.solo.fork(|| i32::from(midwife(heritage, owner, &link).is_err()));
+pub(super) fn begin(heritage: Heritage, owner: BorrowedFd<'_>, link: OwnedFd, source: Option<OwnedFd>) {
+    let forked = heritage.solo.fork(|| i32::from(midwife(heritage, owner, &link, source).is_err()));
     if let Err(failure) = forked.at(Stage::Fork, "start a process in the parent sandbox") {
         wire::send(&link, &Result::<()>::Err(failure), &[]).ok();
     }
 }
 
-fn midwife(heritage: Heritage, owner: BorrowedFd<'_>, link: &OwnedFd) -> io::Result<()> {
-    heritage.solo.close_others(&[owner.as_raw_fd(), link.as_raw_fd()])?;
-    wire::send(link, &Result::<()>::Ok(()), &[namespace("user")?.as_fd(), File::open("/")?.as_fd()])?;
+fn midwife(
+    heritage: Heritage,
+    owner: BorrowedFd<'_>,
+    link: &OwnedFd,
+    source: Option<OwnedFd>,
+) -> io::Result<()> {
+    let source = source.map_or_else(|| File::open("/").map(Into::into), Ok)?;
+    heritage.solo.close_others(&[owner.as_raw_fd(), link.as_raw_fd(), source.as_raw_fd()])?;
+    wire::send(link, &Result::<()>::Ok(()), &[namespace("user")?.as_fd(), source.as_fd()])?;
+    drop(source);
     let ((plan, user, cgroups), mut fds) = wire::receive::<(Plan, HostUser, Cgroups)>(link)?;
     let doors = fds.split_off(fds.len().min(1 + SHARED.len()));
     let [control, shared @ ..] = exactly::<{ 1 + SHARED.len() }>(fds)?;
     let fail = |failure: Failure| wire::send(&control, &Ready::Err(failure), &[]);
     let entered = shared.into_iter().try_for_each(|it| move_into_link_name_space(it.as_fd(), None));
     let init = || match settle_in(heritage, (plan, user), &cgroups, doors, link) {
-        Ok((init, report)) => init.run(report, control.as_fd(), owner),
+        Ok((init, report)) => init.run(report, true, control.as_fd(), owner),
         Err(failure) => fail(failure).map_or(1, |()| 125),
     };
     // A mount namespace of its own gives init the right to ask for a `/proc`.

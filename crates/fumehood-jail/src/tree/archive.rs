@@ -88,7 +88,7 @@ pub(crate) fn unpack(mut archive: &File, parts: &[Part], wanted: Wanted) -> io::
             _ => return Err(io::ErrorKind::InvalidData.into()),
         };
         if let Some(part) = parts.iter().find(|part| part.name == name) {
-            let mut planter = Planter::new(open(&part.path)?);
+            let mut planter = Planter::new(open(&part.path)?, true);
             loop {
                 wanted()?;
                 match read_step(archive)? {

@@ -58,7 +58,7 @@ trait Sink {
 
 /// Copies what is in the folder `from` into the folder `to`. Where the file system can, they share blocks.
 pub(crate) fn copy(from: OwnedFd, to: OwnedFd, omit: Omit, unreadable: &mut Unreadable) -> io::Result<()> {
-    let mut planter = Planter::new(to);
+    let mut planter = Planter::new(to, false);
     Walker::new(&mut planter, omit, unreadable).walk(from)?;
     planter.finish()
 }

@@ -12,6 +12,8 @@ use super::{Attributes, MAX_DEPTH, Sink, Step};
 
 pub(super) struct Planter {
     top: OwnedFd,
+    /// Whether it takes the place of files that are there.
+    replaces: bool,
     /// Those that have been entered, and the file that is being filled. Each gets its attributes when it is
     /// done, since its mode may shut us out and each write changes its time.
     folders: Vec<(OwnedFd, Attributes)>,
@@ -44,8 +46,8 @@ fn plain(name: &CStr) -> io::Result<&CStr> {
 }
 
 impl Planter {
-    pub(super) fn new(top: OwnedFd) -> Self {
-        Self { top, folders: Vec::new(), file: None }
+    pub(super) fn new(top: OwnedFd, replaces: bool) -> Self {
+        Self { top, replaces, folders: Vec::new(), file: None }
     }
 
     pub(super) fn depth(&self) -> usize {
@@ -63,6 +65,13 @@ impl Sink for Planter {
             self.finish()?;
         }
         let here = self.folders.last().map_or(&self.top, |(folder, _)| folder);
+        // A warm sandbox starts with the caches that its template's imports wrote.
+        if let Step::File(name, ..) | Step::Symlink(name, ..) | Step::HardLink(name, _) | Step::Fifo(name, _) =
+            &step
+            && self.replaces
+        {
+            fs::unlinkat(here, plain(name)?, AtFlags::empty()).ok();
+        }
         let fresh = OFlags::NOFOLLOW | OFlags::CLOEXEC;
         match step {
             Step::Enter(..) if self.folders.len() >= MAX_DEPTH => return Err(super::too_deep()),

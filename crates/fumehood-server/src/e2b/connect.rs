@@ -21,6 +21,11 @@ const STREAM: [(axum::http::HeaderName, &str); 1] = [(CONTENT_TYPE, "application
 const KEEP_ALIVE: Duration = Duration::from_secs(20);
 /// How long a client may leave a stream unread before it is cut off.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// How many pieces wait for a client before what makes them is held up.
+const BACKLOG: usize = 64;
+
+const ENDED: &str = "the sandbox was killed or reached its end of life";
+const UNREAD: &str = "the output was not read for 15 seconds, so the rest was dropped; read it as it comes, or send it to a file";
 
 fn frame(flag: u8, value: &Value) -> Bytes {
     let json = value.to_string();
@@ -68,31 +73,38 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Call<T> {
 pub(super) struct Outlet(mpsc::Sender<Option<Bytes>>);
 
 impl Outlet {
-    /// The body has `idle` whenever nothing else has come for a while. When the sandbox has `ended` it finishes
-    /// with `farewell`, or else breaks.
-    pub(super) fn with_body(ended: CancellationToken, idle: Bytes, farewell: Option<Bytes>) -> (Self, Body) {
-        let (sender, receiver) = mpsc::channel(8);
+    /// The body has `idle` whenever nothing else has come for a while. If it is cut short, `farewell` may give
+    /// it a last piece that says why. Otherwise it breaks.
+    pub(super) fn with_body(
+        ended: CancellationToken,
+        idle: Bytes,
+        farewell: fn(&Failure) -> Option<Bytes>,
+    ) -> (Self, Body) {
+        let (sender, receiver) = mpsc::channel(BACKLOG);
         let next = move |receiver: Option<mpsc::Receiver<Option<Bytes>>>| {
-            let (ended, idle, farewell) = (ended.clone(), idle.clone(), farewell.clone());
+            let (ended, idle) = (ended.clone(), idle.clone());
             async move {
                 let mut receiver = receiver?;
-                match ended.run_until_cancelled(tokio::time::timeout(KEEP_ALIVE, receiver.recv())).await {
-                    Some(Ok(Some(piece))) => Some((Ok(piece?), Some(receiver))),
-                    Some(Err(_)) => Some((Ok(idle), Some(receiver))),
-                    None | Some(Ok(None)) => {
-                        let last = farewell.filter(|_| ended.is_cancelled());
-                        Some((last.ok_or_else(|| io::Error::from(io::ErrorKind::ConnectionAborted)), None))
-                    }
-                }
+                let why = match ended
+                    .run_until_cancelled(tokio::time::timeout(KEEP_ALIVE, receiver.recv()))
+                    .await
+                {
+                    Some(Ok(Some(piece))) => return Some((Ok(piece?), Some(receiver))),
+                    Some(Err(_)) => return Some((Ok(idle), Some(receiver))),
+                    Some(Ok(None)) if !ended.is_cancelled() => Failure::too_many(UNREAD),
+                    _ => Failure {
+                        message: format!("{}: {ENDED}", Failure::gone().message),
+                        ..Failure::gone()
+                    },
+                };
+                Some((farewell(&why).ok_or_else(|| io::Error::from(io::ErrorKind::ConnectionAborted)), None))
             }
         };
         (Self(sender), Body::from_stream(futures_util::stream::unfold(Some(receiver), next)))
     }
 
     pub(super) fn for_connect(ended: CancellationToken, idle: &Value) -> (Self, Response) {
-        let text = format!("{}: the sandbox was killed or reached its end of life", Failure::gone().message);
-        let farewell = end(Some(&Failure { message: text, ..Failure::gone() }));
-        let (outlet, body) = Self::with_body(ended, message(idle), Some(farewell));
+        let (outlet, body) = Self::with_body(ended, message(idle), |why| Some(end(Some(why))));
         (outlet, (STREAM, body).into_response())
     }
 

@@ -213,7 +213,11 @@ async fn set_network(
     Path(id): Path<String>,
     Asked(network): Asked<Network>,
 ) -> Result<StatusCode> {
-    network.apply(&server.registry.find(&id)?.sandbox, false).await.map(|()| StatusCode::NO_CONTENT)
+    let entry = server.registry.find(&id)?;
+    if network.allow_public_traffic.is_some_and(|wanted| wanted != entry.terms.is_public) {
+        return Err(Failure::lacking("changing allowPublicTraffic once a sandbox has started"));
+    }
+    network.apply(&entry.sandbox, false).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]

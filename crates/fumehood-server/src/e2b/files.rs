@@ -15,6 +15,7 @@ use super::registry::{Entry, Target};
 
 /// A file's metadata is its extended attributes whose names start with `user.` and this.
 pub(super) const METADATA: &str = "e2b.";
+const HOME: &str = "/home/user";
 const MAX_LISTED: usize = 100_000;
 const MAX_LINKS: usize = 40;
 
@@ -31,12 +32,18 @@ pub(super) fn routes() -> Router {
     })
 }
 
-/// An absolute path of the guest's, without `.` or `..`.
+/// An absolute path of the guest's. Any `..` stays, since after a link only the guest knows where it leads.
 pub(super) fn resolve(entry: &Entry, path: &str) -> PathBuf {
-    let path = path.strip_prefix("~/").unwrap_or(if path == "~" { "" } else { path });
-    tidy(&entry.sandbox.guest_working_dir().join(path))
+    let workspace = entry.sandbox.guest_working_dir();
+    let is_isolated = entry.sandbox.enforced().get("isolation") != "none";
+    let full = match Path::new(path).strip_prefix("~") {
+        Ok(rest) => if is_isolated { Path::new(HOME) } else { workspace }.join(rest),
+        Err(_) => workspace.join(path),
+    };
+    full.components().collect()
 }
 
+/// For showing.
 fn tidy(path: &Path) -> PathBuf {
     let mut tidy = PathBuf::new();
     for step in path.components() {
@@ -54,7 +61,7 @@ async fn describe_known(entry: &Entry, path: &Path, own: FileInfo) -> Value {
     let (mut real, mut info) = (path.to_owned(), own.clone());
     for _ in 0..MAX_LINKS {
         let Some(target) = &info.target else { break };
-        real = tidy(&real.parent().unwrap_or(&real).join(target));
+        real = real.parent().unwrap_or(&real).join(target);
         let Ok(next) = entry.sandbox.stat(&real).await else { break };
         info = next;
     }
@@ -76,7 +83,7 @@ async fn describe_known(entry: &Entry, path: &Path, own: FileInfo) -> Value {
         "name": own.name.to_string_lossy(), "path": path.to_string_lossy(), "type": kind, "size": own.size.to_string(),
         "mode": info.mode & 0o777, "permissions": String::from_iter([letter].into_iter().chain(rights)), "owner": "user", "group": "user",
         "modifiedTime": jiff::Timestamp::try_from(own.modified).unwrap_or_default(), "metadata": metadata,
-        "symlinkTarget": own.target.map(|_| real.to_string_lossy()),
+        "symlinkTarget": own.target.map(|_| tidy(&real).to_string_lossy().into_owned()),
     })
 }
 

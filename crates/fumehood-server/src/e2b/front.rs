@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, Query, Request};
-use axum::http::{Method, StatusCode};
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
@@ -15,8 +15,9 @@ use tower_service::Service;
 
 use super::failure::{Failure, Result};
 use super::guard::{self, ACCESS_TOKEN, FileQuery, TRAFFIC_TOKEN, carries, text, unauthorized};
+use super::log::log;
 use super::{
-    MAX_BODY, Server, cells, control, files, log, metrics, ports, processes, snapshots, transfers, watches,
+    MAX_BODY, Server, cells, control, files, metrics, ports, processes, snapshots, transfers, watches,
 };
 
 const ENVD_PORT: u16 = 49983;
@@ -108,7 +109,7 @@ impl Front {
         let signed = Query::<FileQuery>::try_from_uri(request.uri())
             .ok()
             .filter(|query| path == "/files" && query.signature.is_some());
-        let operation = if request.method() == Method::GET { "read" } else { "write" };
+        let operation = if request.method().is_safe() { "read" } else { "write" };
 
         let (entry, port) = match (target, &signed) {
             (Some((id, port)), _) => (server.registry.find(&id).map_err(|_| Failure::gone())?, port),
@@ -149,7 +150,7 @@ impl Front {
         let router = match port {
             ENVD_PORT => guard::check_user(headers, None).map(|()| &mut self.envd)?,
             INTERPRETER_PORT => &mut self.interpreter,
-            _ => return ports::relay(&entry, port, request).await,
+            _ => return ports::relay(server, &entry, port, request).await,
         };
         request.extensions_mut().insert(entry);
         let Ok(response) = router.call(request).await;

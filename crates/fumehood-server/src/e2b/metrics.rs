@@ -1,6 +1,7 @@
 //! What each sandbox takes, for the SDKs, and what the server has done, for Prometheus.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -111,5 +112,8 @@ async fn of_server(State(server): Shared) -> String {
         lines.push(format!("fumehood_request_seconds_count{{status=\"{status}\"}} {count}"));
         lines.push(format!("fumehood_request_seconds_sum{{status=\"{status}\"}} {}", time.as_secs_f64()));
     }
+    lines.push("# HELP fumehood_log_lines_dropped_total Lines that standard error had no room for.".into());
+    lines.push("# TYPE fumehood_log_lines_dropped_total counter".into());
+    lines.push(format!("fumehood_log_lines_dropped_total {}", super::log::DROPPED.load(Ordering::Relaxed)));
     lines.join("\n") + "\n"
 }

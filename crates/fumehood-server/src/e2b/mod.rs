@@ -9,6 +9,7 @@ mod files;
 mod front;
 mod guard;
 mod idempotency;
+mod log;
 mod metrics;
 mod policy;
 mod ports;
@@ -33,6 +34,7 @@ use self::front::Front;
 use self::guard::Guard;
 pub use self::guard::new_key;
 use self::idempotency::Replies;
+use self::log::log;
 use self::metrics::Counters;
 use self::policy::Policies;
 use self::registry::Registry;
@@ -113,15 +115,6 @@ pub async fn serve(
     server.registry.close().await;
     connections.shutdown().await;
     log("stopped", json!({}));
+    log::flush().await;
     Ok(())
-}
-
-/// One line of JSON on standard error.
-fn log(event: &str, fields: serde_json::Value) {
-    let mut line = json!({ "time": jiff::Timestamp::now(), "event": event });
-    line.as_object_mut()
-        .zip(fields.as_object())
-        .into_iter()
-        .for_each(|(line, fields)| line.extend(fields.clone()));
-    io::Write::write_all(&mut io::stderr(), format!("{line}\n").as_bytes()).ok();
 }

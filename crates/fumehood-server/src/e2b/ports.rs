@@ -7,11 +7,12 @@ use fumehood::{Capability, Provider};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
+use super::Server;
 use super::failure::{Failure, Result};
 use super::guard::{ACCESS_TOKEN, TRAFFIC_TOKEN};
 use super::registry::Entry;
 
-pub(super) async fn relay(entry: &Entry, port: u16, mut request: Request) -> Result {
+pub(super) async fn relay(server: &Server, entry: &Entry, port: u16, mut request: Request) -> Result {
     // There the guest's loopback is the host's, and this would open every port of it without a key.
     if !Provider::named(entry.sandbox.config().provider())?.can(Capability::Isolation) {
         return Err(Failure::lacking("a guest's ports on a provider with no isolation"));
@@ -30,6 +31,10 @@ pub(super) async fn relay(entry: &Entry, port: u16, mut request: Request) -> Res
 
     for ours in [ACCESS_TOKEN, TRAFFIC_TOKEN, "x-api-key", "e2b-sandbox-id", "e2b-sandbox-port"] {
         request.headers_mut().remove(ours);
+    }
+    // Any other bearer token is for the guest's own server.
+    if server.guard.check_key(request.headers()).is_ok() {
+        request.headers_mut().remove(header::AUTHORIZATION);
     }
     let visitor = request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
     let mut response = sender.send_request(request).await.map_err(|error| closed(&error))?;

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::cells::Contexts;
 use super::failure::{Failure, Result};
 use super::guard::new_token;
-use super::log;
+use super::log::log;
 use super::metrics::Samples;
 use super::processes::Processes;
 use super::watches::Watches;
@@ -48,6 +48,8 @@ pub(super) struct Entry {
     pub(super) started: Timestamp,
     /// When it is next killed or paused.
     due: watch::Sender<Timestamp>,
+    /// When the operator's `ttl` ends it, whatever the client asks.
+    last_moment: Option<Timestamp>,
     paused: Mutex<Option<Paused>>,
     /// Cancelled once the registry no longer has it.
     pub(super) ended: CancellationToken,
@@ -72,7 +74,7 @@ impl Entry {
     }
 
     pub(super) fn due(&self) -> Timestamp {
-        *self.due.borrow()
+        self.last_moment.into_iter().fold(*self.due.borrow(), Timestamp::min)
     }
 
     pub(super) fn is_paused(&self) -> bool {
@@ -113,7 +115,8 @@ impl Entry {
     async fn time_is_up(&self) {
         let mut due = self.due.subscribe();
         loop {
-            let left = due.borrow_and_update().duration_since(Timestamp::now()).max(SignedDuration::ZERO);
+            due.mark_unchanged();
+            let left = self.due().duration_since(Timestamp::now()).max(SignedDuration::ZERO);
             if tokio::time::timeout(left.unsigned_abs(), due.changed()).await.is_err() {
                 return;
             }
@@ -171,7 +174,10 @@ impl Registry {
             let (processes, watches, contexts, samples, paused, ended) = Default::default();
             let (access_token, traffic_token, started) = (new_token(), new_token(), from_now(Duration::ZERO));
             let (due, terms) = (watch::Sender::new(from_now(terms.life)), terms.clone());
+            let last_moment =
+                sandbox.config().ttl().and_then(|ttl| started.checked_add(ttl.duration()?).ok());
             let entry = Arc::new(Entry {
+                last_moment,
                 sandbox,
                 terms,
                 access_token,
@@ -200,7 +206,10 @@ impl Registry {
 
     async fn look_after(self: Arc<Self>, entry: Arc<Entry>) {
         entry.time_is_up().await;
-        while entry.terms.pauses_when_due && entry.pause().await.is_ok_and(|was_running| was_running) {
+        while entry.terms.pauses_when_due
+            && entry.last_moment.is_none_or(|last| Timestamp::now() < last)
+            && entry.pause().await.is_ok_and(|was_running| was_running)
+        {
             entry.time_is_up().await;
         }
         tokio::spawn(async move { self.kill(entry.id(), "timeout").await });

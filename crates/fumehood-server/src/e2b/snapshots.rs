@@ -32,11 +32,13 @@ fn all() -> Result<Vec<Snapshot>> {
     Ok(Snapshot::list()?.into_iter().filter(|snapshot| snapshot.labels().contains_key(POLICY)).collect())
 }
 
+fn is_called(snapshot: &Snapshot, wanted: &str) -> bool {
+    snapshot.id() == wanted || snapshot.labels().get(NAME).is_some_and(|name| name == wanted)
+}
+
 /// By its id, or the latest of that name.
 fn find(wanted: &str) -> Result<Snapshot> {
-    let found = all()?
-        .into_iter()
-        .rfind(|it| it.id() == wanted || it.labels().get(NAME).is_some_and(|name| name == wanted));
+    let found = all()?.into_iter().rfind(|it| is_called(it, wanted));
     found.ok_or_else(|| Failure::not_found(format_args!("the template {wanted:?} was not found, as a snapshot or as [templates.NAME] in the server's config file")))
 }
 
@@ -67,6 +69,9 @@ async fn take(
     let entry = server.registry.find(&id)?;
     if memory == Some(true) {
         return Err(Failure::lacking("snapshots of memory: they hold files, and a fork holds variables too"));
+    }
+    if let Some(name) = name.as_deref().filter(|name| server.policies.find(name).is_some()) {
+        return Err(Failure::invalid(format_args!("{name:?} is the name of a template; choose another")));
     }
     if all()?.len() >= MOST {
         return Err(Failure::new(
@@ -101,5 +106,7 @@ async fn list(Options(filter): Options<Filter>, Options(paging): Options<Paging>
 }
 
 async fn remove(Path(id): Path<String>) -> Result<StatusCode> {
-    Ok(find(&id)?.delete().map(|()| StatusCode::NO_CONTENT)?)
+    find(&id)?;
+    all()?.iter().filter(|it| is_called(it, &id)).try_for_each(Snapshot::delete)?;
+    Ok(StatusCode::NO_CONTENT)
 }

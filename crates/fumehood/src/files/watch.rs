@@ -197,6 +197,11 @@ fn read(
             continue;
         };
         let path = folder.join(OsStr::from_bytes(name.to_bytes()));
+        if kind == ChangeKind::Renamed {
+            // The kernel would follow it. Under a new name in the tree, it is watched afresh.
+            let moved = folders.extract_if(|_, folder| folder.starts_with(&path));
+            moved.for_each(|(number, _)| _ = inotify::remove_watch(events, number));
+        }
         if let Some(unwatched) =
             unwatched.as_mut().filter(|_| kind == ChangeKind::Created && flags.contains(ReadFlags::ISDIR))
         {

@@ -26,7 +26,7 @@ pub enum Language {
 }
 
 /// The Python runner is a package, which `boot.py` reads from the channel.
-const PYTHON_MODULES: [(&str, &str); 13] = [
+const PYTHON_MODULES: [(&str, &str); 14] = [
     ("belongings", include_str!("python/belongings.py")),
     ("cells", include_str!("python/cells.py")),
     ("channel", include_str!("python/channel.py")),
@@ -40,6 +40,7 @@ const PYTHON_MODULES: [(&str, &str); 13] = [
     ("runner", include_str!("python/runner.py")),
     ("standby", include_str!("python/standby.py")),
     ("template", include_str!("python/template.py")),
+    ("workers", include_str!("python/workers.py")),
 ];
 
 fn line(value: &serde_json::Value) -> Vec<u8> {

@@ -12,7 +12,7 @@ use fumehood_proxy::{Proxy, Rules, Settings, SystemNetwork, serve_connections};
 use tokio::net::TcpListener;
 
 pub(crate) use self::secret::SecretSetting;
-use crate::backend::{Backend, Facts};
+use crate::backend::{Backend, Environment, Facts};
 use crate::callbacks::Callbacks;
 use crate::core::Core;
 use crate::runtime::lock;
@@ -49,11 +49,15 @@ impl Egress {
         id: &str,
         config: &SandboxConfigData,
         rules: Rules,
+        template: &Environment,
         backend: &dyn Backend,
         facts: &mut Facts,
     ) -> Result<Self> {
-        let secrets =
-            config.secrets.iter().map(|(name, setting)| setting.resolve(name)).collect::<Result<Vec<_>>>()?;
+        // A module that the template imported may have kept the placeholder that it saw there.
+        let known =
+            |name: &str| template.get(&OsString::from(name)).map(|it| it.to_string_lossy().into_owned());
+        let secrets = config.secrets.iter().map(|(name, setting)| setting.resolve(name, known(name)));
+        let secrets = secrets.collect::<Result<Vec<_>>>()?;
         let needs_trust = config.is_online || !secrets.is_empty() || !config.ca_certs.is_empty();
         let roots = needs_trust.then(|| trust::roots(&config.ca_certs)).transpose()?.unwrap_or_default();
         let audit = audit_log(config)?;

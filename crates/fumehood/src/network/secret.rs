@@ -43,7 +43,7 @@ impl<'de> Deserialize<'de> for SecretSetting {
 }
 
 impl SecretSetting {
-    pub(super) fn resolve(&self, name: &str) -> Result<Secret> {
+    pub(super) fn resolve(&self, name: &str, placeholder: Option<String>) -> Result<Secret> {
         let refuse =
             |cause, hint: &str| Err(Error::config(format_args!("use the secret {name}"), cause, hint));
         let given = self.value.clone().or_else(|| std::env::var(name).ok()).unwrap_or_default();
@@ -66,7 +66,8 @@ impl SecretSetting {
                 "name the hosts that may receive it",
             );
         }
-        let placeholder = format!("fumehood-secret-{}", uuid::Uuid::new_v4().simple());
+        let placeholder =
+            placeholder.unwrap_or_else(|| format!("fumehood-secret-{}", uuid::Uuid::new_v4().simple()));
         Ok(Secret { placeholder, value, hosts: self.hosts.clone() })
     }
 }

@@ -56,7 +56,8 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let workspace = lease.workspace(&config)?;
     let temp = lease.temp()?;
     let parts = vec![Part { name: "workspace".into(), path: workspace.clone() }];
-    let (backend, _) = Supervised::start(Setup { lease, plan: None, parts, parent: None }).await?;
+    let (backend, _) =
+        Supervised::start(Setup { lease, plan: None, parts, parent: None, source: None }).await?;
     let mut enforced = Enforced::baseline(config.timeout().duration().is_some());
     let cause = format!("the {} provider runs code with the caller's own rights", config.provider());
     enforced.fall_short(

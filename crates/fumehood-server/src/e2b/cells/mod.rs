@@ -189,9 +189,12 @@ async fn relay(running: &mut RunningCell, outlet: &Outlet) -> Result<()> {
     }
 }
 
-/// Takes the first line's indentation off every line, as a notebook does.
+/// Takes the first statement's indentation off every line, as a notebook does.
 fn dedent(code: &str) -> String {
-    let first = code.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
+    let first = code
+        .lines()
+        .find(|line| !line.trim().is_empty() && !line.trim().starts_with('#'))
+        .unwrap_or_default();
     let indent = &first[..first.len() - first.trim_start_matches([' ', '\t']).len()];
     code.split_inclusive('\n').map(|line| line.strip_prefix(indent).unwrap_or(line)).collect()
 }
@@ -216,7 +219,8 @@ async fn execute(Extension(entry): Target, Asked(asked): Asked<Execute>) -> Resu
     let context = entry.contexts.find(&id)?;
     let full = |_| Failure::too_many(format_args!("{MAX_CELLS} cells are waiting in this context"));
     let place: OwnedSemaphorePermit = context.queue.clone().try_acquire_owned().map_err(full)?;
-    let (outlet, body) = Outlet::with_body(entry.ended.clone(), line(&json!({ "type": "keepalive" })), None);
+    let (outlet, body) =
+        Outlet::with_body(entry.ended.clone(), line(&json!({ "type": "keepalive" })), |_| None);
     tokio::spawn(entry.ended.clone().run_until_cancelled_owned(async move {
         // A client that hangs up interrupts its cell.
         let ran = tokio::select! {

@@ -9,12 +9,13 @@ import stat
 from collections.abc import Iterator
 from fcntl import F_GETFL, fcntl
 from mmap import MAP_ANONYMOUS, MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE
+from resource import RLIMIT_NOFILE, getrlimit, setrlimit
 from typing import Any, NamedTuple
 
 from .copying import read_own
 from .descriptors import identity
 
-MAP_FIXED, MREMAP_TO = 0x10, 3
+MAP_FIXED, MREMAP_TO, F_DUPFD_QUERY = 0x10, 3, 1027
 SQLITE = b"SQLite format 3\0"
 DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random")
 
@@ -25,6 +26,10 @@ class Descriptor(NamedTuple):
     status: os.stat_result
     is_named: bool
     """Whether its path leads to it."""
+
+    @property
+    def is_nameless_file(self) -> bool:
+        return stat.S_ISREG(self.status.st_mode) and not self.is_named
 
 
 class Mapping(NamedTuple):
@@ -46,47 +51,53 @@ class Belongings:
         self._descriptors = [found for fd in numbers if fd not in ignore and (found := _describe(fd))]
         self._mappings = list(_shared_mappings())
         self._folder = os.readlink("/proc/self/cwd")
-        opened = {it.status.st_ino: it.path for it in self._descriptors if stat.S_ISREG(it.status.st_mode)}
         for mapping in self._mappings:
-            if mapping.protection & PROT_WRITE and (path := mapping.path or opened.get(mapping.inode)):
-                raise ValueError(
-                    f"it has a writable shared mapping of {path[-100:]}\nclose that mmap, memmap or database first"
-                )
+            if mapping.protection & PROT_WRITE and mapping.path:
+                hint = "close that mmap, memmap or database first"
+                raise ValueError(f"it has a writable shared mapping of {mapping.path[-100:]}\n{hint}")
 
     def move(self, streams: list[int]) -> dict[int, str]:
         """Whatever led to one of the old streams then leads to the new one. Returns those that lead nowhere."""
         heirs = {identity(os.fstat(fd)): heir for fd, heir in zip(self._streams, streams)}
+        originals = {held.fd: _original_of(held, self._descriptors) for held in self._descriptors}
         closed = {}
+        # A cell may have lowered it beneath descriptors that exist.
+        limit = getrlimit(RLIMIT_NOFILE)
+        setrlimit(RLIMIT_NOFILE, (limit[1], limit[1]))
         for held in self._descriptors:
-            if (heir := heirs.get(identity(held.status))) is not None and held.path != os.devnull:
-                os.dup2(heir, held.fd, os.get_inheritable(held.fd))
-                continue
-            try:
-                twin = _twin(held)
-            except OSError:
-                # Closing it would let the number be reused, under an object that still writes to it.
-                twin, closed[held.fd] = os.open(os.devnull, os.O_PATH), held.path
+            if identity(held.status) in heirs and held.path != os.devnull:
+                twin = os.dup(heirs[identity(held.status)])
+            elif originals[held.fd] != held.fd:
+                twin = os.dup(originals[held.fd])
+            else:
+                try:
+                    twin = _twin(held)
+                except OSError:
+                    # Closing it would let the number be reused, under an object that still writes to it.
+                    twin, closed[held.fd] = os.open(os.devnull, os.O_PATH), held.path
             os.dup2(twin, held.fd, os.get_inheritable(held.fd))
             os.close(twin)
+        nameless = {
+            it.status.st_ino: it.fd
+            for it in self._descriptors
+            if it.is_nameless_file and originals[it.fd] not in closed
+        }
         for mapping in self._mappings:
-            self._remap(mapping)
+            self._remap(mapping, nameless.get(mapping.inode))
+        setrlimit(RLIMIT_NOFILE, limit)
         with contextlib.suppress(OSError):
             os.chdir(self._folder)
         return closed
 
-    def _remap(self, mapping: Mapping) -> None:
+    def _remap(self, mapping: Mapping, opened: int | None) -> None:
         wide, libc = ctypes.c_size_t, self._libc
         address, length = wide(mapping.address), wide(mapping.length)
-        if mapping.path is not None:
-            with open(mapping.path, "rb", 0) as file:
-                done = libc.mmap(
-                    address,
-                    length,
-                    mapping.protection,
-                    MAP_SHARED | MAP_FIXED,
-                    file.fileno(),
-                    wide(mapping.offset),
-                )
+        if mapping.path is not None or opened is not None:
+            fd = os.open(mapping.path, os.O_RDONLY) if mapping.path else os.dup(opened or 0)
+            done = libc.mmap(
+                address, length, mapping.protection, MAP_SHARED | MAP_FIXED, fd, wide(mapping.offset)
+            )
+            os.close(fd)
         else:
             # It has no name, so it is memory that only relatives share: a lock of multiprocessing's, say.
             done = copy = libc.mmap(
@@ -132,6 +143,16 @@ def _mapping(start: bytes, end: bytes, rights: bytes, offset: bytes, inode: byte
     )
 
 
+def _original_of(held: Descriptor, among: list[Descriptor]) -> int:
+    """The first descriptor that shares its offset. Before Linux 6.10 that is known only of a file with no name."""
+    for other in among if stat.S_ISREG(held.status.st_mode) else ():
+        if identity(other.status) == identity(held.status):
+            with contextlib.suppress(OSError):
+                if other is held or held.is_nameless_file or fcntl(held.fd, F_DUPFD_QUERY, other.fd):
+                    return other.fd
+    return held.fd
+
+
 def _twin(held: Descriptor) -> int:
     """The new sandbox's copy of the file, opened in the same way and at the same place."""
     flags, is_file = fcntl(held.fd, F_GETFL), stat.S_ISREG(held.status.st_mode)
@@ -141,7 +162,12 @@ def _twin(held: Descriptor) -> int:
     if held.is_named and (is_file or stat.S_ISDIR(held.status.st_mode) or held.path in DEVICES):
         twin = os.open(held.path, flags & ~(os.O_TMPFILE & ~os.O_DIRECTORY))
     elif is_file and flags & os.O_ACCMODE != os.O_WRONLY:
-        twin = os.memfd_create("copy")
+        is_in_memory = held.path.startswith("/memfd:")
+        twin = (
+            os.memfd_create("copy")
+            if is_in_memory
+            else os.open(os.path.dirname(held.path), os.O_TMPFILE | os.O_RDWR, 0o600)
+        )
         try:
             while os.sendfile(twin, held.fd, os.lseek(twin, 0, os.SEEK_CUR), 1 << 30):
                 pass
@@ -151,5 +177,7 @@ def _twin(held: Descriptor) -> int:
     else:
         raise OSError
     if is_file and not flags & os.O_PATH:
-        os.lseek(twin, os.lseek(held.fd, 0, os.SEEK_CUR), os.SEEK_SET)
+        # A thread or a child may have written on since the files were copied, and that must leave no gap.
+        offset, size = os.lseek(held.fd, 0, os.SEEK_CUR), os.fstat(twin).st_size
+        os.lseek(twin, min(offset, size) if size < os.fstat(held.fd).st_size else offset, os.SEEK_SET)
     return twin

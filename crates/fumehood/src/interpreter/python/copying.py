@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each number in a mask.
-import contextlib
 import gc
 import os
 import sys
 import warnings
-from signal import SIG_BLOCK, SIG_SETMASK, SIGKILL
+from signal import SIG_BLOCK, SIG_SETMASK
 from typing import Any
+
+from . import workers
 
 QUIET: Any = [("ignore", None, DeprecationWarning, None, 0)]
 ALL_SIGNALS = _signal.valid_signals()
@@ -43,15 +44,18 @@ class Copying:
         if self._generator is not None:
             sys.modules["random"].setstate(self._generator)
         loop = sys.modules.get(f"{__package__}.loop")
-        ours = loop.abandon() if loop else set()
-        # This looks at every object, and so copies every page that holds one.
-        if has_workers or self._threads:
-            _settle_workers()
+        ours, tasks = loop.abandon() if loop else (set(), [])
+        if has_workers or self._threads or "multiprocessing.popen_fork" in sys.modules:
+            workers.settle(workers.find())
         notes = []
         if paths := [path for fd, path in closed.items() if fd not in ours]:
             notes.append(f"These files and sockets are no longer open, so open them again: {_some(paths)}.")
         if self._threads:
-            notes.append(f"These threads no longer run: {_some(self._threads)}.")
+            notes.append(
+                f"These threads no longer run: {_some(self._threads)}. A lock or file that one was using may stay locked."
+            )
+        if tasks:
+            notes.append(f"These asyncio tasks no longer run: {_some(tasks)}.")
         return notes
 
 
@@ -85,40 +89,3 @@ def _other_threads() -> list[str]:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
-
-
-def _settle_workers() -> None:
-    """Tells the objects that stand for processes and threads that those are gone, lest they lie or hang."""
-
-    def mark_killed(process: Any) -> None:
-        if process.returncode is None:
-            process.returncode = -SIGKILL
-
-    def restart_threads(pool: Any) -> None:
-        pool._threads.clear()
-        pool._idle_semaphore = type(pool._idle_semaphore)(0)
-        pool._work_queue = type(pool._work_queue)()
-
-    def mark_broken(pool: Any) -> None:
-        if pool._processes:
-            pool._broken = "its processes did not come along when the interpreter was rolled back or forked"
-
-    remedies = [
-        ("subprocess", "Popen", mark_killed),
-        ("multiprocessing.popen_fork", "Popen", mark_killed),
-        ("concurrent.futures.thread", "ThreadPoolExecutor", restart_threads),
-        ("concurrent.futures.process", "ProcessPoolExecutor", mark_broken),
-        ("multiprocessing.pool", "Pool", lambda pool: setattr(pool, "_state", "TERMINATE")),
-    ]
-    classes = {
-        getattr(sys.modules[module], name, None): remedy
-        for module, name, remedy in remedies
-        if module in sys.modules
-    }
-    kinds = tuple(kind for kind in classes if isinstance(kind, type))
-    for value in gc.get_objects() if kinds else ():
-        if issubclass(type(value), kinds):
-            for kind in kinds:
-                if issubclass(type(value), kind):
-                    with contextlib.suppress(AttributeError):
-                        classes[kind](value)

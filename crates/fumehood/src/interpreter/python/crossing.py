@@ -50,9 +50,20 @@ def leave() -> bool:
     return not middle
 
 
-def decline(door: int, error: BaseException) -> None:
-    os.read(door, 1)
-    _refuse(door, error)
+def leave_for(channel: Channel) -> bool:
+    """Likewise for the request that has just come, which the parent then lets go of."""
+    if not channel.descriptors:
+        return False
+    try:
+        if leave():
+            return True
+        os.close(channel.descriptors[0])
+    except OSError as error:
+        # With its message unread, closing the door would discard ours.
+        os.read(channel.descriptors[0], 1)
+        _refuse(channel.descriptors[0], error)
+    del channel.descriptors[0]
+    return False
 
 
 def cross(

@@ -49,13 +49,14 @@ def _run_beside(main: Any, **options: Any) -> Any:
     return outcome.result()
 
 
-def abandon() -> set[int]:
-    """For a copy of the interpreter, where the loop's descriptors are dead. Returns their numbers."""
+def abandon() -> tuple[set[int], list[str]]:
+    """For a copy of the interpreter, where the loop's descriptors are dead. Returns their numbers, and its tasks."""
     global _loop
     loop: Any = _loop
     _loop = None
     if loop is None or loop.is_closed():
-        return set()
+        return set(), []
     _abandoned.append(loop)  # Its finalizer would complain.
     asyncio.set_event_loop(None)
-    return {loop._selector.fileno(), loop._ssock.fileno(), loop._csock.fileno()}
+    tasks = [getattr(task.get_coro(), "__name__", task.get_name()) for task in asyncio.all_tasks(loop)]
+    return {loop._selector.fileno(), loop._ssock.fileno(), loop._csock.fileno()}, tasks

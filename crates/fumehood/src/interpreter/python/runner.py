@@ -104,15 +104,10 @@ class Runner:
 
     def _fork(self) -> None:
         with cells.standard_imports():
-            from .crossing import cross, decline, leave
-        if not self.channel.descriptors:
-            return None
+            from .crossing import cross, leave_for
         with Copying() as copying:
-            try:
-                if not leave():
-                    return os.close(self.channel.descriptors.pop(0))
-            except OSError as error:
-                return decline(self.channel.descriptors.pop(0), error)
+            if not leave_for(self.channel):
+                return
             # It brings its standby along, which saves two more forks.
             closed, self.standby.pid = cross(
                 self.channel, self.streams.saved, twice=self.rollback and not self.was_too_large
@@ -122,7 +117,8 @@ class Runner:
                 _exit(1)
         if parked is not None:
             self._resume(copying.recover({**closed, **reopen(parked)}))
-            return self._keep_standby("")
+            self._keep_standby("")
+            return
         warnings = copying.recover(closed, has_workers=copying.has_children)
         if copying.has_children:
             warnings.append("The interpreter's child processes stayed with the parent.")

@@ -12,6 +12,7 @@ from os import _exit
 from select import POLLHUP, poll
 from typing import Any
 
+from . import workers
 from .channel import Channel
 from .copying import Copying
 from .crossing import cross, leave, take_stock
@@ -26,7 +27,7 @@ def serve(channel: Channel, modules: list[str]) -> dict[str, Any]:
         # The copy tries again, where it sees the workspace, and reports what is wrong.
         with contextlib.suppress(Exception, SystemExit):
             import_module(name)
-    unseen = _unseen_folders()
+    unseen, idle = _unseen_folders(), workers.find()
     with open("/proc/self/environ", "rb") as file:
         started = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
     set_by_imports = {name for name, value in os.environ.items() if started.get(name) != value}
@@ -41,6 +42,7 @@ def serve(channel: Channel, modules: list[str]) -> dict[str, Any]:
                 _exit(0)
         _wait_and_cross(channel)
         settings = channel.receive() or _exit(1)
+    workers.settle(idle)
     _reseed()
     _move_in(settings, set_by_imports, unseen)
     return settings

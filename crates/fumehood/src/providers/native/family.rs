@@ -99,12 +99,18 @@ pub(super) fn template(config: &SandboxConfigData) -> Result<Option<Recipe>> {
 pub(in super::super) async fn nest(parent: &Supervised, id: &str, nesting: Nesting<'_>) -> Result<Started> {
     match nesting {
         Nesting::Warm(config) => super::start(config, id, Some(parent)).await,
-        Nesting::Fork(config, facts) => fork(parent, id, config, facts).await,
+        Nesting::Fork(config, facts, source) => fork(parent, id, config, facts, source).await,
     }
 }
 
 /// The parent's plan, with a workspace of its own at the same path.
-async fn fork(parent: &Supervised, id: &str, config: &SandboxConfigData, facts: &Facts) -> Result<Started> {
+async fn fork(
+    parent: &Supervised,
+    id: &str,
+    config: &SandboxConfigData,
+    facts: &Facts,
+    source: Option<&fs::File>,
+) -> Result<Started> {
     let mut plan =
         parent.plan.clone().ok_or_else(|| Error::provider("fork the sandbox", "it is not confined"))?;
     let lease = Lease::new(id)?;
@@ -118,8 +124,13 @@ async fn fork(parent: &Supervised, id: &str, config: &SandboxConfigData, facts: 
         }
         inherit.push(entry.path.clone());
     }
-    let setup =
-        Setup { lease, plan: Some(plan), parts: parent.parts.clone(), parent: Some((parent, inherit)) };
+    let setup = Setup {
+        lease,
+        plan: Some(plan),
+        parts: parent.parts.clone(),
+        parent: Some((parent, inherit)),
+        source,
+    };
     let (backend, report) = Supervised::start(setup).await?;
     let warnings = left_out(&report.unreadable).into_iter().collect();
     let facts = Facts { writable: vec![host_workspace.clone()], host_workspace, warnings, ..facts.clone() };

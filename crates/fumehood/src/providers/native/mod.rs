@@ -72,7 +72,8 @@ async fn start(config: &SandboxConfigData, id: &str, template: Option<&Supervise
     // Imports leave caches there.
     let parent = template.map(|template| (template, vec![survey.home(), "/tmp".into()]));
     let (backend, report) =
-        Supervised::start(Setup { lease, plan: Some(plan), parts: parts(&survey), parent }).await?;
+        Supervised::start(Setup { lease, plan: Some(plan), parts: parts(&survey), parent, source: None })
+            .await?;
     let facts = Facts {
         enforced: enforced(config, &backend.cgroups, &report),
         workspace: survey.workspace().to_owned(),

@@ -1,6 +1,7 @@
 //! The life of a sandbox's first process. It outlasts its own sandbox while others are nested in it.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -39,11 +40,13 @@ fn is_readable(fd: BorrowedFd<'_>) -> io::Result<bool> {
 }
 
 impl Init {
-    /// With a `parent`, it is nested there and gets a copy of those folders. Also gives a first socket.
+    /// With a `parent`, it is nested there and gets a copy of those folders, from the root `source` if there is one.
+    /// Also gives a first socket.
     pub(super) async fn start(
         lease: Lease,
         plan: Option<Plan>,
         parent: Option<(Arc<Self>, Vec<OsString>)>,
+        source: Option<&File>,
     ) -> Result<(Self, Report, Option<OwnedFd>)> {
         let step = "start the sandbox";
         let lost = |error: io::Error| {
@@ -52,7 +55,7 @@ impl Init {
         };
         let (parent, inherit) = parent.unzip();
         let link = match &parent {
-            Some(parent) => Some(parent.link().await.map_err(|error| socket::failed(step, &error))?),
+            Some(parent) => Some(parent.link(source).await.map_err(|error| socket::failed(step, &error))?),
             None => None,
         };
         let (confined, launch) =
@@ -82,9 +85,15 @@ impl Init {
     }
 
     /// A socket on which it helps the launcher to start a nested sandbox.
-    async fn link(&self) -> io::Result<OwnedFd> {
+    async fn link(&self, source: Option<&File>) -> io::Result<OwnedFd> {
         let (ours, theirs) = wire::pair()?;
-        self.control.send(&Request::Nest, &[theirs.as_fd()]).await.map(|()| ours)
+        self.control
+            .send(
+                &Request::Nest,
+                &Vec::from_iter([theirs.as_fd()].into_iter().chain(source.map(AsFd::as_fd))),
+            )
+            .await
+            .map(|()| ours)
     }
 
     /// Ends its own sandbox. If that leaves it nothing to stay for, it goes too.

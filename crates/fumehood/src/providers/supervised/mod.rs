@@ -55,6 +55,8 @@ pub(super) struct Setup<'a> {
     pub(super) parts: Vec<Part>,
     /// The sandbox to nest it in, and the folders to copy from there.
     pub(super) parent: Option<(&'a Supervised, Vec<PathBuf>)>,
+    /// Another root to copy them from.
+    pub(super) source: Option<&'a std::fs::File>,
 }
 
 pub(super) struct Supervised {
@@ -70,14 +72,16 @@ pub(super) struct Supervised {
 }
 
 impl Supervised {
-    pub(super) async fn start(Setup { lease, plan, parts, parent }: Setup<'_>) -> Result<(Self, Report)> {
+    pub(super) async fn start(
+        Setup { lease, plan, parts, parent, source }: Setup<'_>,
+    ) -> Result<(Self, Report)> {
         let nested = |(parent, folders): (&Self, Vec<PathBuf>)| {
             parent
                 .init("start a nested sandbox")
                 .map(|init| (init, folders.into_iter().map(Into::into).collect()))
         };
         let (init, report, socket) =
-            Init::start(lease, plan.clone(), parent.map(nested).transpose()?).await?;
+            Init::start(lease, plan.clone(), parent.map(nested).transpose()?, source).await?;
         let (cgroups, control, first_socket) =
             (init.cgroups.clone(), init.control.clone(), Mutex::new(socket));
         let (init, has_run, ended) = (Mutex::new(Some(Arc::new(init))), false.into(), OnceLock::new());

@@ -197,3 +197,38 @@ async fn nesting_ends_with_a_clear_error() {
     assert!(error.cause().contains("32 deep"), "{error}");
     assert_eq!(value(&sandbox, "depth > 24").await, "True");
 }
+
+#[tokio::test]
+async fn what_stands_for_shared_things_is_mended() {
+    let cases = [
+        (
+            "a = os.open('o', os.O_WRONLY | os.O_CREAT); t = tempfile.TemporaryFile(dir='.'); b = os.dup(t.fileno())",
+            "t.write(b'AAAA'); t.flush(); os.write(b, b'B'); os.pread(b, 9, 0)",
+            "b'AAAAB'",
+        ),
+        ("v = multiprocessing.Value('i', 3)", "v.value += 1; v.value", "4"),
+        ("p = multiprocessing.Process(target=int); p.start(); p.join()", "p.join(); p.is_alive()", "False"),
+        ("resource.setrlimit(7, (256, resource.getrlimit(7)[1]))", "resource.getrlimit(7)[0]", "256"),
+        (
+            "e = futures.ThreadPoolExecutor(1); e.submit(time.sleep, 20); late = e.submit(int)",
+            "late.cancelled(), e.submit(int).result()",
+            "(True, 0)",
+        ),
+        (
+            "f = open('log', 'wb', 0); subprocess.Popen('for i in $(seq 2000); do echo; sleep .001; done', shell=True, stdout=f)",
+            "f.write(b'x'); 0 in open('log', 'rb').read()",
+            "False",
+        ),
+    ];
+    for (before, after, expected) in cases {
+        let parent = forkable().await;
+        value(&parent, &format!("import multiprocessing, os, resource, subprocess, tempfile, time\nfrom concurrent import futures\n{before}")).await;
+        for fork in parent.fork_many(2).await.unwrap() {
+            assert_eq!(value(&fork, after).await, expected, "{before}");
+        }
+    }
+    let parent = forkable().await;
+    value(&parent, "import asyncio; task = asyncio.create_task(asyncio.sleep(60)); await asyncio.sleep(0)")
+        .await;
+    assert_eq!(parent.fork().await.unwrap().warnings(), ["These asyncio tasks no longer run: sleep."]);
+}

@@ -6,7 +6,8 @@ use crate::support::{Folder, SECOND, config, ok, refusal, science, start, value}
 fn library() -> (Folder, impl Fn() -> SandboxConfigBuilder) {
     let host = Folder::new();
     let source = "import mmap, os\nMARK = os.urandom(8).hex()\nITEMS = []\nSHARED = mmap.mmap(-1, 8)\nSEEN = dict(os.environ)\n\
-                  open(os.path.expanduser('~/cache'), 'w').write('cached')\nLOG = open('/tmp/log', 'a', 1)";
+                  open(os.path.expanduser('~/cache'), 'w').write('cached')\nLOG = open('/tmp/log', 'a', 1)\n\
+                  from concurrent import futures\nPOOL = futures.ThreadPoolExecutor(1); POOL.submit(int).result()";
     host.file("marked.py", source);
     let path = host.path().to_str().unwrap().to_owned();
     (host, move || config().read(&path).env("PYTHONPATH", &path).preload("marked"))
@@ -42,6 +43,17 @@ async fn nothing_passes_from_one_sandbox_to_the_next() {
     for other in [beside, start(marked()).await] {
         assert_eq!(value(&other, look).await, "([], 0, False, None, '', [], 'cached')");
     }
+}
+
+#[tokio::test]
+async fn a_modules_thread_pool_works_and_a_snapshot_replaces_its_cache() {
+    let (_host, marked) = library();
+    let sandbox = start(marked()).await;
+    assert_eq!(value(&sandbox, "import marked; marked.POOL.submit(abs, -1).result()").await, "1");
+    ok(&sandbox, "echo changed > ~/cache").await;
+    let snapshot = sandbox.snapshot().await.unwrap();
+    assert_eq!(ok(&start(marked().snapshot(snapshot.id())).await, "cat ~/cache").await, "changed");
+    snapshot.delete().unwrap();
 }
 
 #[tokio::test]
@@ -87,7 +99,7 @@ async fn a_template_is_confined_and_never_has_a_secret() {
     host.file(
         "probe.py",
         format!(
-            "import os\nSAW = os.path.exists({file:?}), 'hunter2-hunter2' in str(os.environ), os.getuid()"
+            "import os\nSAW = os.path.exists({file:?}), 'hunter2-hunter2' in str(os.environ), os.getuid()\nKEY = os.environ['KEY']"
         ),
     );
     let probing =
@@ -107,7 +119,7 @@ async fn a_template_is_confined_and_never_has_a_secret() {
         .await,
         "(True, False)"
     );
-    assert_eq!(format!("'{}'", ok(&sandbox, "echo $KEY").await), value(&sandbox, "os.environ['KEY']").await);
+    assert_eq!(format!("'{}'", ok(&sandbox, "echo $KEY").await), value(&sandbox, "probe.KEY").await);
 }
 
 #[tokio::test]
