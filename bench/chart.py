@@ -21,6 +21,6 @@ def draw(rows: list[tuple[str, float, float]], path: Path) -> None:
     axes.set(xlim=(0.008, 3), xlabel="fumehood ÷ peer (less is better)")
     axes.set_xticks([0.01, 0.1, 1], ["0.01", "0.1", "1"])
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="center right", frameon=False)
+    figure.legend(loc="outside lower right")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
