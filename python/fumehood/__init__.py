@@ -9,6 +9,7 @@
 from ._async import AsyncProcess, AsyncSandbox
 from ._binary import VERSION as __version__
 from ._errors import ConfigError, ProviderError, SandboxClosedError, SandboxError, UnsupportedError
+from ._model_tools import ModelTools
 from ._results import CellError, Chunk, Exposed, FileInfo, Result, ToolResult, Transfer
 from ._snapshots import Snapshot
 from ._sync import Process, Sandbox
@@ -21,6 +22,7 @@ __all__ = [
     "ConfigError",
     "Exposed",
     "FileInfo",
+    "ModelTools",
     "Process",
     "ProviderError",
     "Result",

@@ -19,6 +19,8 @@ from ._errors import ConfigError, SandboxClosedError, UnsupportedError, from_nam
 from ._snapshots import Snapshot
 
 Size = Union[int, str]
+Provider = Union[str, Mapping[str, Any]]
+"""A name, or a dict of `provider` and that provider's options."""
 S = TypeVar("S", bound="Base")
 
 
@@ -30,6 +32,13 @@ def _log(path: Path | None) -> str | None:
     return None if path is None else "-" if path == "-" else _path(path)
 
 
+def _option(name: str, value: Any) -> Any:
+    """The helper has another working directory, so the options that are paths of this machine's are made absolute."""
+    if name == "classpath":
+        return [_path(path) for path in _several(name, value)]
+    return _path(value) if name in ("kubeconfig", "java") and value else value
+
+
 def _several(name: str, values: Iterable[Any]) -> list[Any]:
     if isinstance(values, (str, bytes, os.PathLike)):
         raise ConfigError(f"set {name}", "it takes a list", f"write {name}=[{values!r}]")
@@ -37,10 +46,13 @@ def _several(name: str, values: Iterable[Any]) -> list[Any]:
 
 
 class Base:
+    _attachment: tuple[str, dict[str, Any]] | None = None
+    """The id and the settings, if it was attached to through its engine."""
+
     def __init__(
         self,
         *,
-        provider: str = "native",
+        provider: Provider = "native",
         provider_options: Mapping[str, Any] | None = None,
         isolation: str | None = None,
         workspace: Path | None = None,
@@ -76,10 +88,13 @@ class Base:
         ttl: Seconds | None = None,
     ) -> None:
         """docs/configuration.md describes each option. One that is set is enforced or refused."""
-        python = os.fsdecode(sys.executable if python is None else python)
+        python = os.fsdecode(python or "")
+        options = {**({"provider": provider} if isinstance(provider, str) else provider), **(provider_options or {})}
+        if "provider" not in options:
+            raise ConfigError("choose a provider", "its dict has no name", 'add one, as in {"provider": "docker"}')
         self._settings: dict[str, Any] = {
-            "provider": provider,
-            "provider_options": dict(provider_options or {}),
+            "provider": options.pop("provider"),
+            "provider_options": {name: _option(name, value) for name, value in options.items()},
             "isolation": isolation,
             "workspace": None if workspace is None else _path(workspace),
             "workspace_parent": None if workspace_parent is None else _path(workspace_parent),
@@ -130,7 +145,8 @@ class Base:
         self._policy = self._callbacks.number(allow_hosts) if callable(allow_hosts) else None
         if self._callbacks.tools or self._policy is not None:
             self._refuse_if_detached("a function of yours")
-        self._constructed()
+        if self._attachment is None:
+            self._constructed()
 
     def _blank(self, callbacks: Callbacks, *, detached: bool) -> None:
         self._connection: Connection | None = None
@@ -145,10 +161,23 @@ class Base:
             )
 
     @classmethod
-    def _attaching(cls: type[S], id: str) -> tuple[S, Call[None]]:
-        sandbox = cls.__new__(cls)
+    def _attaching(cls: type[S], id: str, options: dict[str, Any]) -> tuple[S, Call[None]]:
+        sandbox, has_engine = cls.__new__(cls), id.startswith(("ctr", "pod"))
+        if options and not has_engine:
+            cause = "only a docker or kubernetes sandbox takes settings when it is attached to"
+            raise ConfigError(f"attach to {id!r}", cause, "leave them out")
+        try:
+            connection = None if options else connect_to_keeper(id)
+        except SandboxClosedError:
+            if not has_engine:
+                raise
+            connection = None
+        if connection is None:
+            sandbox._attachment = id, options
+            Base.__init__(sandbox, **options)
+            return sandbox, sandbox._creation()
         sandbox._blank(Callbacks(()), detached=True)
-        sandbox._claim(connect_to_keeper(id))
+        sandbox._claim(connection)
         return sandbox, Call("attach", sandbox._remember, {"name": id}, undo=sandbox._finalizer)
 
     def _remember(self, facts: Any, body: bytes) -> None:
@@ -161,7 +190,8 @@ class Base:
     def _creation(self) -> Call[None]:
         self._claim(connect_to_new_keeper() if self._detached else connect())
         self._callbacks.family = self._key
-        hooks = {"tools": [tool.describe() for tool in self._callbacks.tools], "policy": self._policy}
+        hooks: dict[str, Any] = {"tools": [tool.describe() for tool in self._callbacks.tools], "policy": self._policy}
+        hooks.update(python=sys.executable or None, attach=self._attachment and self._attachment[0])
         arguments = {"settings": self._settings, "hooks": hooks}
         return Call("create", self._remember, arguments, self._namespace, undo=self._finalizer)
 
@@ -173,7 +203,7 @@ class Base:
         )
 
     def _closing(self) -> Call[None]:
-        return plain("let_go" if self._detached else "destroy")
+        return plain("let_go" if self._detached or self._attachment else "destroy")
 
     def _forking(self: S, count: int) -> Call[list[S]]:
         if not isinstance(count, int) or not 0 <= count <= 1000:

@@ -162,19 +162,23 @@ class Sandbox(Base):
         with self._ending() as is_open:
             if is_open:
                 self._call(calls.plain("destroy"))
-            elif self._detached and self._facts:
-                (self.attach(self.id)).destroy()
+            elif (self._detached or self._attachment) and self._facts:
+                (self.attach(self.id, **(self._attachment or ("", {}))[1])).destroy()
 
     def close(self) -> None:
-        """Lets go of the sandbox, which destroys it unless it is detached."""
+        """Lets go of the sandbox, which destroys it unless it is detached or was attached to."""
         with self._ending() as is_open:
             if is_open:
                 self._call(self._closing())
 
     @classmethod
-    def attach(cls, id: str) -> Sandbox:
-        """Connects to a detached sandbox, from any process of the same user. Its variables are as they were."""
-        sandbox, call = cls._attaching(id)
+    def attach(cls, id: str, **options: Any) -> Sandbox:
+        """Connects to a detached sandbox, from any process of the same user. Its variables are as they were.
+
+        A `docker` or `kubernetes` sandbox can also be reached from any other client of its engine, with `options` as
+        the constructor takes them. Then its files are there, and its interpreters are new.
+        """
+        sandbox, call = cls._attaching(id, options)
         sandbox._call(call)
         return sandbox
 

@@ -2,10 +2,11 @@
 
 use std::fmt::Write;
 use std::net::TcpListener;
+use std::time::Duration;
 
 use anyhow::Result;
-use fumehood::{ByteSize, Sandbox, SandboxConfig, escape_controls};
-use serde_json::json;
+use fumehood::{ByteSize, Provider, Sandbox, SandboxConfig, escape_controls};
+use serde_json::{Value, json};
 
 use crate::report;
 
@@ -18,14 +19,24 @@ pub(crate) async fn run(json: bool) -> Result<u8> {
     // Every limit is set, to learn how each would be enforced.
     let config =
         SandboxConfig::builder().memory(ByteSize::mib(512)).cpus(1.0).max_disk(ByteSize::mib(64)).build()?;
-    let sandbox = match Sandbox::with_config(config).await {
+    let providers = Provider::all().iter().map(|provider| tokio::spawn(probe(provider.name()))).collect::<Vec<_>>();
+    let started = Sandbox::with_config(config).await;
+    let mut found = serde_json::Map::new();
+    for (provider, probing) in Provider::all().iter().zip(providers) {
+        let outcome = match (provider.name(), &started) {
+            ("native", Err(error)) => json!({ "usable": false, "detail": error.cause(), "hint": error.hint() }),
+            _ => probing.await?,
+        };
+        found.insert(provider.name().into(), outcome);
+    }
+    let sandbox = match started {
         Ok(sandbox) => sandbox,
         Err(error) if json => {
             let error = json!({ "step": error.step(), "cause": error.cause(), "hint": error.hint() });
-            return report::print(&format!("{:#}\n", json!({ "ok": false, "error": error })))
+            return report::print(&format!("{:#}\n", json!({ "ok": false, "error": error, "providers": found })))
                 .map(|()| report::FAILURE);
         }
-        Err(error) => return Err(error.into()),
+        Err(error) => return report::print(&listing(&found)).and(Err(error.into())),
     };
     let (checks, python) = (checks(&sandbox).await?, python(&sandbox).await);
     let (enforced, ok) = (sandbox.enforced(), checks.iter().all(|check| check.passed));
@@ -38,7 +49,7 @@ pub(crate) async fn run(json: bool) -> Result<u8> {
             checks.iter().map(|check| (check.name.into(), check.passed.into())).collect();
         let report = json!({
             "ok": ok, "version": version, "kernel": kernel, "enforced": enforced,
-            "shortfalls": enforced.shortfalls(), "checks": checks, "python": python.ok(),
+            "shortfalls": enforced.shortfalls(), "checks": checks, "python": python.ok(), "providers": found,
         });
         writeln!(text, "{report:#}")?;
     } else {
@@ -53,6 +64,7 @@ pub(crate) async fn run(json: bool) -> Result<u8> {
             "\nPython: {}",
             escape_controls(&python.unwrap_or_else(|cause| format!("none ({cause})")))
         )?;
+        write!(text, "\n{}", listing(&found))?;
         for shortfall in enforced.shortfalls() {
             writeln!(
                 text,
@@ -63,6 +75,26 @@ pub(crate) async fn run(json: bool) -> Result<u8> {
     }
     report::print(&text)?;
     Ok(if ok { 0 } else { report::FAILURE })
+}
+
+/// A vendor is not contacted.
+async fn probe(name: &str) -> Value {
+    let probing = async { SandboxConfig::builder().provider(name).build()?.probe().await };
+    match tokio::time::timeout(Duration::from_secs(5), probing).await {
+        Ok(Ok(detail)) => json!({ "usable": true, "detail": detail, "hint": null }),
+        Ok(Err(error)) => json!({ "usable": false, "detail": format!("cannot {}: {}", error.step(), error.cause()), "hint": error.hint() }),
+        Err(_) => json!({ "usable": false, "detail": "its engine has not answered in five seconds", "hint": null }),
+    }
+}
+
+fn listing(providers: &serde_json::Map<String, Value>) -> String {
+    let line = |(name, found): (&String, &Value)| {
+        let (verdict, text) = (if found["usable"] == true { "usable" } else { "no" }, |key| found[key].as_str().map(escape_controls));
+        let hint = text("hint").map(|hint| format!("{:22}hint: {hint}\n", ""));
+        let row = format!("  {name:<12}{verdict:<8}{}", text("detail").unwrap_or_default());
+        format!("{}\n{}", row.trim_end(), hint.unwrap_or_default())
+    };
+    format!("Providers:\n{}", providers.iter().map(line).collect::<String>())
 }
 
 /// Each attempt is aimed at this process, or at something that it made.

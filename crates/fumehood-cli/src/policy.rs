@@ -19,9 +19,15 @@ pub(crate) struct Policy {
     /// Read settings from a TOML file. Flags add to its lists and replace its other values
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where code runs: native, local or process [default: native]
+    /// Where code runs: native, local, process, docker, kubernetes, e2b, daytona or graalpy [default: native]
     #[arg(long, value_name = "NAME")]
     provider: Option<String>,
+    /// Set an option of the provider's, such as image=python:3.13. A value that is JSON is taken as JSON
+    #[arg(long, value_name = "NAME=VALUE", value_parser = provider_option)]
+    provider_option: Vec<(String, serde_json::Value)>,
+    /// Use the running docker or kubernetes sandbox of this id, in place of a new one
+    #[arg(long, value_name = "ID")]
+    attach: Option<String>,
     /// Insist on a kind of isolation
     #[arg(long, value_name = "KIND")]
     isolation: Option<String>,
@@ -116,6 +122,11 @@ fn assignment(text: &str) -> Result<(String, String), String> {
     })
 }
 
+fn provider_option(text: &str) -> Result<(String, serde_json::Value), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("it has no value\n  hint: write NAME=VALUE")?;
+    Ok((name.to_owned(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}
+
 /// Clap's own errors quote the argument, where a value may have been put by mistake.
 #[derive(Clone)]
 struct SecretParser;
@@ -191,6 +202,8 @@ impl Policy {
             }
         };
         base.each(&self.provider, Builder::provider)
+            .each(&self.provider_option, |builder, (name, value)| builder.provider_option(name, value))
+            .each(&self.attach, Builder::attach)
             .each(&self.isolation, Builder::isolation)
             .each(&self.workspace, Builder::workspace)
             .each(&self.workspace_parent, Builder::workspace_parent)

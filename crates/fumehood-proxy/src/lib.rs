@@ -10,6 +10,7 @@ mod forward;
 mod gate;
 mod host;
 mod journal;
+mod listener;
 mod pattern;
 mod policy;
 mod pump;
@@ -20,8 +21,9 @@ mod tunnel;
 
 pub use gate::{Network, Rules, SystemNetwork, Verdict};
 pub use journal::Denial;
+pub use listener::{Listener, serve_connections};
 pub use pattern::{HostPattern, InvalidHost};
 pub use policy::{AllowAll, AllowList, CustomPolicy, DenyAll, DomainRequest, NetworkPolicy};
 pub use pump::join;
 pub use secrets::Secret;
-pub use server::{Proxy, Settings, serve_connections};
+pub use server::{Proxy, Settings};

@@ -3,14 +3,13 @@
 use std::convert::Infallible;
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::time::Duration;
 
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
@@ -18,6 +17,7 @@ use crate::forward::{self, MAX_HEAD, Response};
 use crate::gate::{Failure, Gate};
 use crate::host::{Host, Target};
 use crate::journal::Journal;
+use crate::listener::{Listener, serve_connections};
 use crate::secrets::Swaps;
 use crate::tls::Authority;
 use crate::{Denial, Network, Rules, Secret, tunnel};
@@ -73,27 +73,6 @@ impl Scope {
                 Some(_) = tasks.join_next() => {}
                 else => return,
             }
-        }
-    }
-}
-
-/// Serves up to `most` connections at a time. Dropping the future ends them all.
-pub async fn serve_connections<F>(listener: TcpListener, most: usize, serve: impl Fn(TcpStream) -> F)
-where
-    F: Future<Output: Send> + Send + 'static,
-{
-    let mut connections = JoinSet::new();
-    loop {
-        tokio::select! {
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if connections.len() < most => match accepted {
-                Ok((stream, _)) => {
-                    stream.set_nodelay(true).ok();
-                    connections.spawn(serve(stream));
-                }
-                // Out of descriptors, most likely, which passes.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-            },
         }
     }
 }
@@ -158,7 +137,7 @@ impl Proxy {
     }
 
     /// Serves HTTP and CONNECT.
-    pub async fn serve(self, listener: TcpListener) {
+    pub async fn serve(self, listener: Listener) {
         let serve = |stream| {
             let proxy = self.clone();
             Scope::run(move |scope| {
@@ -173,7 +152,7 @@ impl Proxy {
     }
 
     /// Connects whoever comes to this port of the host's own loopback, as long as the policy allows it.
-    pub async fn forward(self, listener: TcpListener, port: u16) {
+    pub async fn forward(self, listener: Listener, port: u16) {
         let serve = |guest| {
             let (proxy, target) = (self.clone(), Target { host: Host::Name("localhost".into()), port });
             Scope::run(|scope| async move {

@@ -90,7 +90,7 @@ impl Rig {
             network: world.clone(),
         };
         let (proxy, address) = (Proxy::new(settings).unwrap(), listener.local_addr().unwrap());
-        tokio::spawn(proxy.clone().serve(listener));
+        tokio::spawn(proxy.clone().serve(listener.into()));
         Self { proxy, address, world }
     }
 

@@ -8,11 +8,18 @@ pub mod rpc;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use fumehood::{Capability, Provider, SandboxConfigBuilder};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// No lock here guards a state that a panic could leave half changed.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Has a sandbox outlast this process, if its provider allows.
+fn lasting_if_able(builder: SandboxConfigBuilder) -> SandboxConfigBuilder {
+    let is_able = Provider::named(builder.data().provider()).is_ok_and(|provider| provider.can(Capability::Lasting));
+    builder.lasting(is_able)
 }
 
 /// Each sandbox takes about ten descriptors. The launcher is already running, so guests keep the old limit.

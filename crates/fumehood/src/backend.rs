@@ -10,10 +10,12 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use async_trait::async_trait;
+use fumehood_proxy::Listener;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 
 use crate::providers::Started;
 use crate::{
@@ -32,7 +34,7 @@ pub(crate) trait Backend: Send + Sync {
     fn files(&self) -> &dyn Files;
 
     /// Listens on a port of the guest's loopback, or on any free one for 0.
-    async fn listen(&self, port: u16) -> Result<TcpListener>;
+    async fn listen(&self, port: u16) -> Result<Listener>;
 
     /// Connects to a port of the guest's loopback.
     async fn connect(&self, port: u16) -> Result<TcpStream>;
@@ -50,6 +52,14 @@ pub(crate) trait Backend: Send + Sync {
         None
     }
 
+    /// Stores text with a sandbox that can outlast this process, for whoever lists it.
+    async fn set_note(&self, _note: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Leaves it running. Only a sandbox that was attached to, or that lasts, is let go.
+    fn let_go(&self) {}
+
     /// Leaves a generated workspace in place when the sandbox ends.
     fn keep_workspace(&self) -> Result<()>;
 
@@ -57,7 +67,7 @@ pub(crate) trait Backend: Send + Sync {
     fn destroy(&self) -> Result<()>;
 }
 
-/// Snapshots, and sandboxes that are nested in this one.
+/// Pauses and snapshots.
 #[async_trait]
 pub(crate) trait Copies: Send + Sync {
     /// Stops every process for as long as the answer is held.
@@ -67,7 +77,9 @@ pub(crate) trait Copies: Send + Sync {
     fn parts(&self) -> Vec<String>;
 
     /// Sees that nothing is left at a path of the host's when the sandbox ends, however it does.
-    fn remove_at_end(&self, path: &Path) -> Result<()>;
+    fn remove_at_end(&self, _path: &Path) -> Result<()> {
+        Ok(())
+    }
 
     /// Writes the guest's own files from the file's position on, and returns warnings.
     async fn pack(&self, archive: &File) -> Result<Vec<String>>;
@@ -75,6 +87,14 @@ pub(crate) trait Copies: Send + Sync {
     /// The reverse, for a sandbox in which nothing has run yet.
     async fn unpack(&self, archive: &File) -> Result<Vec<String>>;
 
+    /// How others are nested in it, if they can be.
+    fn nursery(&self) -> Option<&dyn Nursery> {
+        None
+    }
+}
+
+#[async_trait]
+pub(crate) trait Nursery: Send + Sync {
     /// Starts a sandbox that this one's Python interpreters can fork into.
     async fn nest(&self, id: &str, nesting: Nesting<'_>) -> Result<Started>;
 
@@ -123,6 +143,28 @@ pub(crate) struct Facts {
     pub(crate) memory: Option<ByteSize>,
     /// What the caller should know about how the policy was applied.
     pub(crate) warnings: Vec<String>,
+    /// The most time that a command or a cell gets, whatever it asks for.
+    pub(crate) longest_work: Option<Duration>,
+    pub(crate) runner: Runner,
+}
+
+impl Facts {
+    pub(crate) fn new(enforced: Enforced, python: Result<PathBuf>) -> Self {
+        let (workspace, host_workspace, workspace_is_apart, writable, temp) = Default::default();
+        let (env, memory, warnings, longest_work, runner) = Default::default();
+        Self { enforced, workspace, host_workspace, workspace_is_apart, writable, temp, env, python, memory, warnings, longest_work, runner }
+    }
+}
+
+/// What runs Python cells.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) enum Runner {
+    #[default]
+    Full,
+    /// For a Python that cannot fork, such as GraalPy.
+    Plain,
+    /// A command that speaks for the plain runner.
+    Launcher(Vec<OsString>),
 }
 
 /// A process to start.
@@ -176,7 +218,7 @@ pub(crate) enum Event {
     Cleared(Vec<String>),
     /// The answer to [`Order::Mark`].
     Marked,
-    /// The process of [`Copies::admit`] has come in. If not, the cause, and perhaps a hint on a second line.
+    /// The process of [`Nursery::admit`] has come in. If not, the cause, and perhaps a hint on a second line.
     Admitted(Result<(), String>),
 }
 

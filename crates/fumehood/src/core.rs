@@ -6,11 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use fumehood_proxy::Rules;
-use tokio::net::TcpListener;
+use fumehood_proxy::{Listener, Rules};
 use tokio::task::JoinSet;
 
-use crate::backend::{Backend, Copies, Facts, Nesting, Spec};
+use crate::backend::{Backend, Copies, Facts, Nesting, Nursery, Runner, Spec};
 use crate::callbacks::Callbacks;
 use crate::config::Hooks;
 use crate::host_tools::Endpoint;
@@ -54,6 +53,10 @@ pub(crate) fn new_id() -> String {
     format!("{:016x}", uuid::Uuid::new_v4().as_u128() as u64)
 }
 
+pub(crate) fn is_id(text: &str) -> bool {
+    text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 impl Core {
     pub(crate) async fn start(
         config: SandboxConfigData,
@@ -64,6 +67,9 @@ impl Core {
         rules.entries.extend_from_slice(config.allow_hosts().unwrap_or_default());
         let mut resolved = config.clone();
         resolved.is_online |= !rules.entries.is_empty() || rules.custom.is_some();
+        if config.starts_offline {
+            rules = Rules { entries: Vec::new(), custom: None };
+        }
         if !config.packages.is_empty() {
             resolved.python = Some(packages::environment(&config).await?);
         }
@@ -71,7 +77,7 @@ impl Core {
         resolved.needs_layer = snapshot.as_ref().is_some_and(|(snapshot, _)| snapshot.has_packages());
 
         let recipe =
-            (!config.preload.is_empty()).then(|| (Provider::named(config.provider())?.template)(&resolved));
+            (!config.preload.is_empty()).then(|| (Provider::of(&config)?.template)(&resolved));
         let (template, warning) = match recipe.transpose()?.flatten() {
             Some(recipe) => match Template::obtain(recipe).await {
                 Ok(template) => (Some(template), None),
@@ -103,9 +109,10 @@ impl Core {
         rules: Rules,
         callbacks: Callbacks,
     ) -> Result<Self> {
-        let (provider, id) = (Provider::named(config.provider())?, new_id());
+        let provider = Provider::of(&config)?;
+        let id = config.attach.clone().unwrap_or_else(|| provider.new_id());
         let nest =
-            template.as_ref().map(|template| template.core.copies("start from a template")).transpose()?;
+            template.as_ref().map(|template| template.core.nursery("start from a template")).transpose()?;
         let started = provider.start(&config, &id, nest).await?;
         let mut core = Self::new(id, provider, config, hooks, callbacks, started)?;
         let inherited = template.as_ref().map(|template| template.core.facts.env.clone()).unwrap_or_default();
@@ -129,7 +136,7 @@ impl Core {
     pub(crate) async fn fork(&self, source: Option<&std::fs::File>) -> Result<Self> {
         let id = new_id();
         let started = self
-            .copies("fork the sandbox")?
+            .nursery("fork the sandbox")?
             .nest(&id, Nesting::Fork(&self.config, &self.facts, source))
             .await?;
         let egress = self.egress.as_ref().map(|egress| egress.fork(&id, &self.config)).transpose()?;
@@ -183,7 +190,7 @@ impl Core {
     async fn connect(
         mut self,
         egress: Option<Egress>,
-        endpoint: Option<(Endpoint, TcpListener)>,
+        endpoint: Option<(Endpoint, Listener)>,
     ) -> Result<Self> {
         if let Some((endpoint, listener)) = endpoint {
             self.keep_running(endpoint.clone().serve(listener));
@@ -205,8 +212,20 @@ impl Core {
 
     pub(crate) fn copies(&self, step: &str) -> Result<&dyn Copies> {
         self.check_open(step)?;
-        let cause = || format!("the {} provider has no way to", self.provider.name());
-        self.backend.copies().ok_or_else(|| Error::unsupported(step, cause(), "use the native provider"))
+        self.backend.copies().ok_or_else(|| self.lacks(step))
+    }
+
+    pub(crate) fn nursery(&self, step: &str) -> Result<&dyn Nursery> {
+        self.copies(step)?.nursery().ok_or_else(|| self.lacks(step))
+    }
+
+    pub(crate) fn lacks(&self, step: &str) -> Error {
+        Error::unsupported(step, format!("the {} provider has no way to", self.provider.name()), "use the native provider")
+    }
+
+    /// The time that some work gets when it asks for this much.
+    pub(crate) fn allot(&self, asked: Option<TimeLimit>) -> Option<Duration> {
+        asked.and_then(TimeLimit::duration).into_iter().chain(self.facts.longest_work).min()
     }
 
     /// Runs a server until the sandbox ends.
@@ -266,6 +285,10 @@ impl Core {
         asked_for || !self.provider.can(Capability::FullPython)
     }
 
+    pub(crate) fn has_standbys(&self) -> bool {
+        self.config.rollback() && self.provider.can(Capability::KeepsState) && self.facts.runner == Runner::Full
+    }
+
     /// A limit, as the error of the work that it ended.
     pub(crate) fn limit_error(&self, limit: Limit, timeout: Option<Duration>) -> CellError {
         let (name, message) = match limit {
@@ -305,6 +328,17 @@ impl Core {
     /// Fails once the sandbox has been destroyed.
     pub(crate) fn check_open(&self, step: &str) -> Result<()> {
         if self.ended.load(Ordering::Relaxed) { Err(Error::closed(step)) } else { Ok(()) }
+    }
+
+    /// Destroys it, unless it is only attached to or is to last.
+    pub(crate) fn close(&self) -> Result<()> {
+        if self.config.attach.is_none() && !self.config.lasts {
+            return self.destroy();
+        }
+        self.ended.store(true, Ordering::Relaxed);
+        lock(&self.tasks).take();
+        self.backend.let_go();
+        Ok(())
     }
 
     /// Blocks until every process has ended and what was made is removed.

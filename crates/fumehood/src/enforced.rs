@@ -2,11 +2,13 @@
 
 use serde::{Serialize, Serializer};
 
+use crate::SandboxConfigData;
+
 /// How each protection of a running sandbox is enforced. It serializes as a map.
 ///
-/// `isolation` is `namespaces` or `none`. Each of `filesystem`, `network`, `syscalls`, `timeout`,
+/// `isolation` is `namespaces`, `container`, `gvisor`, `remote` or `none`. Each of `filesystem`, `network`, `syscalls`, `timeout`,
 /// `memory`, `cpus`, `max_processes`, `max_disk` and `max_output` is `kernel`, `polled` (fumehood
-/// watches and steps in) or `none`. `landlock` and `cgroup` give the version in use, or `none`.
+/// watches and steps in), `vendor` (a remote service says that it does) or `none`. `landlock` and `cgroup` give the version in use, or `none`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Enforced {
     entries: Vec<(&'static str, String)>,
@@ -27,7 +29,8 @@ pub struct Shortfall {
 
 impl Enforced {
     /// What every provider has, because it is done above the backend.
-    pub(crate) fn baseline(has_timeout: bool) -> Self {
+    pub(crate) fn baseline(config: &SandboxConfigData) -> Self {
+        let has_timeout = config.timeout().duration().is_some();
         let names =
             ["isolation", "filesystem", "network", "syscalls", "timeout", "memory", "cpus", "max_processes"];
         let names = names.into_iter().chain(["max_disk", "max_output", "landlock", "cgroup"]);

@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use executor_core::Executor;
 
-use crate::backend::Frozen;
+use crate::backend::{Frozen, Runner};
 use crate::callbacks::Callbacks;
 use crate::core::Core;
 use crate::interpreter::Interpreters;
 use crate::{
     Cell, Command, DenyAll, Enforced, Error, FileInfo, FileReader, FileWriter, Language, ModelTool,
-    NetworkPolicy, Output, Result, SandboxConfig, SandboxConfigData, Snapshot, ToolResult, Transfer, Usage,
+    NetworkPolicy, Output, Provider, Result, SandboxConfig, SandboxConfigData, Snapshot, ToolResult, Transfer, Usage,
     Watcher, files, fork, model_tools, network, runtime,
 };
 
@@ -58,6 +58,11 @@ impl Sandbox<DenyAll> {
         Self::with_config(SandboxConfig::builder().snapshot(snapshot).build()?).await
     }
 
+    /// Connects to a running `docker` or `kubernetes` sandbox, as [`attach`](crate::SandboxConfigBuilder::attach) says.
+    pub async fn attach(id: &str) -> Result<Self> {
+        Self::with_config(SandboxConfig::builder().attach(id).build()?).await
+    }
+
     /// Like [`new`](Self::new), with the caller's callbacks run on `executor`.
     pub async fn with_executor<E: Executor + Clone + 'static>(executor: E) -> Result<Self> {
         Self::with_config_and_executor(SandboxConfig::default(), executor).await
@@ -82,7 +87,8 @@ impl<N: NetworkPolicy> Sandbox<N> {
         let rules = network::rules(config.network, &callbacks);
         let core = Arc::new(runtime::enter(Core::start(config.data, config.hooks, rules, callbacks)).await?);
         let sandbox = Self::around(Interpreters::new(core));
-        if !sandbox.config().preload().is_empty() {
+        // A launcher is what knows whether its policy can be had.
+        if !sandbox.config().preload().is_empty() || matches!(sandbox.core.facts.runner, Runner::Launcher(_)) {
             runtime::enter(sandbox.interpreters.start_python()).await?;
         }
         Ok(sandbox)
@@ -133,6 +139,17 @@ impl<N: NetworkPolicy> Sandbox<N> {
         &self.core.id
     }
 
+    /// Its provider, with the capabilities that it has under these settings.
+    pub fn provider(&self) -> &'static Provider {
+        self.core.provider
+    }
+
+    /// Stores text with a [`lasting`](crate::SandboxConfigBuilder::lasting) sandbox, where its guest cannot reach it.
+    #[doc(hidden)]
+    pub async fn set_note(&self, note: &str) -> Result<()> {
+        runtime::enter(self.core.backend().set_note(note)).await
+    }
+
     /// Its settings.
     pub fn config(&self) -> &SandboxConfigData {
         &self.core.config
@@ -148,8 +165,8 @@ impl<N: NetworkPolicy> Sandbox<N> {
         &self.core.facts.warnings
     }
 
-    /// The workspace on the host. With `max_disk` the guest's files are in memory, and come here only at
-    /// the end, if the workspace is kept.
+    /// The workspace on the host. With `max_disk` or a remote provider the guest's files lie elsewhere, and
+    /// come here only at the end, if the workspace is kept.
     pub fn working_dir(&self) -> &Path {
         &self.core.facts.host_workspace
     }
@@ -184,12 +201,7 @@ impl<N: NetworkPolicy> Sandbox<N> {
     pub async fn set_network_policy(&self, policy: impl NetworkPolicy) -> Result<()> {
         let step = "set the network policy";
         self.core.check_open(step)?;
-        let cause = format!("the {} provider has no way to enforce one", self.core.provider.name());
-        let egress = self
-            .core
-            .egress
-            .as_ref()
-            .ok_or_else(|| Error::unsupported(step, cause, "use the native provider"))?;
+        let egress = self.core.egress.as_ref().ok_or_else(|| self.core.lacks(step))?;
         runtime::enter(egress.replace(&self.core, network::rules(policy, &self.core.callbacks))).await
     }
 
@@ -362,7 +374,7 @@ impl<N: NetworkPolicy> Sandbox<N> {
 
 impl<N: NetworkPolicy> Drop for Sandbox<N> {
     fn drop(&mut self) {
-        if let Err(error) = self.core.destroy() {
+        if let Err(error) = self.core.close() {
             tracing::warn!("{error}");
         }
     }

@@ -20,7 +20,7 @@ const MAGIC: &str = "fumehood snapshot ";
 const VERSION: &str = "1";
 const MAX_HEADER: u64 = 64 << 10;
 
-/// The files of a sandbox at one moment: its workspace and, on `native`, its home, `/tmp` and the packages
+/// The files of a sandbox at one moment: its workspace and, where they are its own, its home, `/tmp` and the packages
 /// that the guest installed. It holds no variable, process or setting.
 ///
 /// [`SandboxConfigBuilder::snapshot`](crate::SandboxConfigBuilder::snapshot) starts a sandbox from one.
@@ -66,9 +66,7 @@ impl Snapshot {
             Error::config(format_args!("open the snapshot {id:?}"), cause, hint)
         };
         let missing = || refuse(&"there is none with that id", "`fumehood snapshot --list` lists them");
-        let is_id = id
-            .strip_prefix("snap-")
-            .is_some_and(|rest| rest.len() == 16 && rest.bytes().all(|it| it.is_ascii_hexdigit()));
+        let is_id = id.strip_prefix("snap-").is_some_and(crate::core::is_id);
         let path = is_id.then(|| state::folder(FOLDER)).ok_or_else(missing)??.join(id);
         let damaged = |cause: &dyn std::fmt::Display| {
             refuse(cause, "restore the file from a copy, or remove it").with_path(&path)
@@ -192,6 +190,14 @@ impl Snapshot {
             _ => Ok(()),
         }
     }
+}
+
+pub(crate) fn left_out(count: u64, first: &Path) -> String {
+    format!("{count} files that the guest cannot read were left out, such as {}.", first.display())
+}
+
+pub(crate) fn not_restored(part: &str) -> String {
+    format!("The snapshot's {part} folder was not restored, because this sandbox has none of its own.")
 }
 
 fn sync_folder(folder: &Path) -> io::Result<()> {

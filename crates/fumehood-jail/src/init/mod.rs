@@ -157,6 +157,7 @@ impl Init {
         if let Some((plan, user)) = &briefing.plan {
             return confine::lock(solo, tags, plan, *user, &cgroups, doors);
         }
+        confine::join(&doors)?;
         rustix::process::set_child_subreaper(Some(getpid())).step("adopt orphans")?;
         Ok((Self::new(Forker { solo, walls: None }, tags, Watch::default(), None)?, Report::default()))
     }

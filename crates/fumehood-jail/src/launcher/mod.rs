@@ -23,7 +23,7 @@ use self::newborn::{Newborn, Released};
 use crate::cgroup::{Cgroups, Hierarchy};
 use crate::failure::{Context, Result};
 use crate::init::{self, Commission};
-use crate::plan::{Groundwork, Plan};
+use crate::plan::{Groundwork, Limits, Plan};
 use crate::protocol::{Launch, Launched};
 use crate::sys::{self, Solo};
 use crate::{ledger, wire};
@@ -159,7 +159,7 @@ impl Server {
         }
     }
 
-    fn launch(&mut self, Launch { record, plan, inherit }: Launch, control: OwnedFd, link: Option<OwnedFd>) {
+    fn launch(&mut self, Launch { record, plan, bounds, inherit }: Launch, control: OwnedFd, link: Option<OwnedFd>) {
         let (confined, is_nested) = (plan.is_some(), link.is_some());
         if plan.as_ref().is_some_and(|plan| plan.limits.ask_systemd)
             && !std::mem::replace(&mut self.asked_systemd, true)
@@ -168,7 +168,8 @@ impl Server {
         }
         let init = match (plan, inherit.zip(link)) {
             (Some(plan), Some((inherit, link))) => self.nest(plan, inherit, link, &record, &control),
-            (plan, _) => self.start(plan, &record, &control),
+            (Some(plan), None) => self.start(plan, &record, &control),
+            (None, _) => self.supervise(bounds, &record, &control),
         };
         let init = init.inspect_err(|failure| {
             wire::send(&control, &Launched::Err(failure.clone()), &[]).ok();
@@ -207,12 +208,14 @@ impl Server {
         )
     }
 
-    fn start(&mut self, plan: Option<Plan>, record: &Path, control: &OwnedFd) -> Result<Released> {
-        let Some(plan) = plan else {
-            let init = self.clone_init(false, &Cgroups::default(), None)?;
-            init.brief(None, control, [])?;
-            return init.release(control, Cgroups::default());
-        };
+    fn supervise(&self, bounds: Option<Limits>, record: &Path, control: &OwnedFd) -> Result<Released> {
+        let cgroups = bounds.map(|limits| Cgroups::create(&self.hierarchy, record, &limits)).transpose()?.unwrap_or_default();
+        let init = self.clone_init(false, &cgroups, None)?;
+        init.brief(None, control, [])?;
+        init.release(control, cgroups)
+    }
+
+    fn start(&mut self, plan: Plan, record: &Path, control: &OwnedFd) -> Result<Released> {
         let make_cgroups = |hierarchy| Cgroups::create(hierarchy, record, &plan.limits);
         let early = self.hierarchy.unified.then(|| make_cgroups(&self.hierarchy)).transpose()?;
 

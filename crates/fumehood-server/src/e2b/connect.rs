@@ -7,6 +7,8 @@ use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, Request};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use axum::Router;
+use axum::routing::MethodRouter;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -26,6 +28,11 @@ const BACKLOG: usize = 64;
 
 const ENDED: &str = "the sandbox was killed or reached its end of life";
 const UNREAD: &str = "the output was not read for 15 seconds, so the rest was dropped; read it as it comes, or send it to a file";
+
+/// The routes of a service's calls.
+pub(super) fn service<const N: usize>(name: &str, calls: [(&str, MethodRouter); N]) -> Router {
+    calls.into_iter().fold(Router::new(), |router, (call, route)| router.route(&format!("/{name}/{call}"), route))
+}
 
 fn frame(flag: u8, value: &Value) -> Bytes {
     let json = value.to_string();

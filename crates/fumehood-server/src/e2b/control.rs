@@ -17,7 +17,8 @@ use serde_json::{Value, json};
 use super::failure::{Asked, Failure, Options, Result};
 use super::policy::{Network, Wishes};
 use super::registry::{Entry, LONGEST_LIFE, Terms};
-use super::{Server, Shared, metrics, snapshots};
+use super::{Server, Shared, metrics, notes, snapshots};
+use crate::lock;
 
 /// The oldest that has every feature which the SDKs ask about.
 const ENVD_VERSION: &str = "0.6.4";
@@ -112,7 +113,7 @@ async fn create(State(server): Shared, Asked(asked): Asked<Create>) -> Result {
     };
     let mut network = network.unwrap_or_default();
     network.allow_internet_access = asked.allow_internet_access;
-    network.narrow(builder.data().allow_hosts())?;
+    let hosts = network.narrow(builder.data().allow_hosts())?;
     let (config, metadata) = (wishes.narrow(builder)?.build()?, metadata.unwrap_or_default());
     if metadata.iter().map(|(name, value)| name.len() + value.len() + 32).sum::<usize>() > MAX_METADATA {
         return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "the metadata is larger than 64K"));
@@ -128,9 +129,15 @@ async fn create(State(server): Shared, Asked(asked): Asked<Create>) -> Result {
     };
     let make = async {
         let sandbox = Sandbox::with_config(config).await?;
-        network.apply(&sandbox, true).await.map(|()| vec![sandbox])
+        network.apply(&sandbox, true).await.map(|_| vec![sandbox])
     };
-    let made = server.registry.add(1, terms, make).await?;
+    let made = server.registry.add(1, terms, None, make).await?;
+    for entry in &made {
+        lock(&entry.hosts).clone_from(&hosts);
+        if let Err(failure) = notes::save(entry).await {
+            return server.registry.kill(entry.id(), "failed").await.and(Err(failure));
+        }
+    }
     Ok((StatusCode::CREATED, Json(made.first().map(|entry| access(&server, entry)))).into_response())
 }
 
@@ -142,7 +149,7 @@ async fn fork(State(server): Shared, Path(id): Path<String>, Asked(asked): Asked
     let terms = Terms { life: life(asked.timeout)?, ..parent.terms.clone() };
     let forks = server
         .registry
-        .add(count, terms, async { Ok(parent.sandbox.fork_many(count as usize).await?) })
+        .add(count, terms, None, async { Ok(parent.sandbox.fork_many(count as usize).await?) })
         .await?;
     forks.iter().for_each(|fork| fork.contexts.inherit(&parent.contexts));
     let forks: Vec<_> = forks.iter().map(|fork| json!({ "sandbox": access(&server, fork) })).collect();
@@ -156,6 +163,7 @@ async fn connect(State(server): Shared, Path(id): Path<String>, Asked(asked): As
         return Err(Failure::lacking("resizing a sandbox"));
     }
     let status = if entry.keep_for(life(asked.timeout)?) { StatusCode::CREATED } else { StatusCode::OK };
+    notes::save(&entry).await?;
     Ok((status, Json(access(&server, &entry))).into_response())
 }
 
@@ -181,8 +189,9 @@ async fn set_timeout(
     Path(id): Path<String>,
     Asked(asked): Asked<Change>,
 ) -> Result<StatusCode> {
-    running(&server, &id)?.set_life(life(asked.timeout)?);
-    Ok(StatusCode::NO_CONTENT)
+    let entry = running(&server, &id)?;
+    entry.set_life(life(asked.timeout)?);
+    notes::save(&entry).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn refresh(
@@ -190,8 +199,9 @@ async fn refresh(
     Path(id): Path<String>,
     Asked(asked): Asked<Change>,
 ) -> Result<StatusCode> {
-    running(&server, &id)?.keep_for(life(asked.timeout)?);
-    Ok(StatusCode::NO_CONTENT)
+    let entry = running(&server, &id)?;
+    entry.keep_for(life(asked.timeout)?);
+    notes::save(&entry).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn pause(
@@ -201,11 +211,10 @@ async fn pause(
 ) -> Result<StatusCode> {
     let entry = server.registry.find(&id)?;
     check_keeps_memory(asked.memory)?;
-    entry
-        .pause()
-        .await?
-        .then_some(StatusCode::NO_CONTENT)
-        .ok_or_else(|| Failure::new(StatusCode::CONFLICT, "the sandbox is paused already"))
+    if !entry.pause().await? {
+        return Err(Failure::new(StatusCode::CONFLICT, "the sandbox is paused already"));
+    }
+    notes::save(&entry).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 async fn set_network(
@@ -217,7 +226,9 @@ async fn set_network(
     if network.allow_public_traffic.is_some_and(|wanted| wanted != entry.terms.is_public) {
         return Err(Failure::lacking("changing allowPublicTraffic once a sandbox has started"));
     }
-    network.apply(&entry.sandbox, false).await.map(|()| StatusCode::NO_CONTENT)
+    let hosts = network.apply(&entry.sandbox, false).await?;
+    *lock(&entry.hosts) = hosts;
+    notes::save(&entry).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]

@@ -27,9 +27,7 @@ pub(super) fn routes() -> Router {
         ("ListDir", post(list)),
         ("Remove", post(remove)),
     ];
-    calls.into_iter().fold(Router::new(), |router, (name, call)| {
-        router.route(&format!("/filesystem.Filesystem/{name}"), call)
-    })
+    super::connect::service("filesystem.Filesystem", calls)
 }
 
 /// An absolute path of the guest's. Any `..` stays, since after a link only the guest knows where it leads.

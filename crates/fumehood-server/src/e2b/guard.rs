@@ -23,6 +23,12 @@ pub(super) fn new_token() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
+/// A token that any server with the same key arrives at.
+pub(super) fn derive_token(key: &str, purpose: &str) -> String {
+    let tag = ring::hmac::sign(&ring::hmac::Key::new(ring::hmac::HMAC_SHA256, key.as_bytes()), purpose.as_bytes());
+    tag.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// Compares digests, so that the time says nothing of either's length or contents.
 fn is_same(given: &str, secret: &str) -> bool {
     digest(&SHA256, given.as_bytes()).as_ref().ct_eq(digest(&SHA256, secret.as_bytes()).as_ref()).into()

@@ -11,6 +11,7 @@ mod guard;
 mod idempotency;
 mod log;
 mod metrics;
+mod notes;
 mod policy;
 mod ports;
 mod processes;
@@ -51,6 +52,8 @@ const MAX_BODY: usize = 16 << 20;
 pub struct Settings {
     /// The API key.
     pub key: String,
+    /// Whether a later server will have the same key, and so can take over the sandboxes that outlast this one.
+    pub is_key_lasting: bool,
     /// The name, perhaps with a port, beneath which `PORT-ID` names a guest's port.
     pub domain: String,
     /// The default policy.
@@ -73,22 +76,23 @@ struct Server {
 
 type Shared = axum::extract::State<Arc<Server>>;
 
-/// Serves until `stop` is done, and then ends every sandbox.
+/// Serves until `stop` is done, and then ends every sandbox that a later server could not find.
 pub async fn serve(
     listener: TcpListener,
     settings: Settings,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
     crate::raise_file_limit()?;
-    let Settings { key, domain, policy, templates, max_sandboxes } = settings;
+    let Settings { key, is_key_lasting, domain, policy, templates, max_sandboxes } = settings;
     let server = Arc::new(Server {
-        guard: Guard::new(key, &domain),
+        guard: Guard::new(key.clone(), &domain),
         domain,
-        policies: Policies::new(policy, templates),
-        registry: Registry::new(max_sandboxes),
+        policies: Policies::new(policy, templates, is_key_lasting),
+        registry: Registry::new(max_sandboxes, key, is_key_lasting),
         replies: Replies::default(),
         counters: Counters::default(),
     });
+    notes::recover(&server).await.map_err(|failure| io::Error::other(failure.message))?;
     let (front, mut connections, mut stop) =
         (Front::new(server.clone()), JoinSet::new(), std::pin::pin!(stop));
     log("listening", json!({ "address": listener.local_addr()? }));

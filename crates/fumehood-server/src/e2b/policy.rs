@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
-use fumehood::{AllowList, ByteSize, HostPattern, Sandbox, SandboxConfigBuilder, TimeLimit};
+use fumehood::{AllowList, ByteSize, Capability, HostPattern, Sandbox, SandboxConfigBuilder, TimeLimit};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -56,8 +56,14 @@ pub(super) struct Policies {
 }
 
 impl Policies {
-    pub(super) fn new(usual: SandboxConfigBuilder, named: BTreeMap<String, SandboxConfigBuilder>) -> Self {
-        Self { usual, named }
+    /// With `lasts`, their sandboxes outlast the server where the provider allows.
+    pub(super) fn new(usual: SandboxConfigBuilder, named: BTreeMap<String, SandboxConfigBuilder>, lasts: bool) -> Self {
+        let settle = |policy| if lasts { crate::lasting_if_able(policy) } else { policy };
+        Self { usual: settle(usual), named: named.into_iter().map(|(name, policy)| (name, settle(policy))).collect() }
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = SandboxConfigBuilder> {
+        self.named.values().chain([&self.usual]).cloned()
     }
 
     pub(super) fn find(&self, template: &str) -> Option<SandboxConfigBuilder> {
@@ -123,15 +129,16 @@ impl Network {
         }
     }
 
-    /// `is_fresh` says that the sandbox still has the whole of the operator's policy.
-    pub(super) async fn apply(&self, sandbox: &Sandbox, is_fresh: bool) -> Result<()> {
+    /// `is_fresh` says that the sandbox still has the whole of the operator's policy. Gives what [`Self::narrow`] does.
+    pub(super) async fn apply(&self, sandbox: &Sandbox, is_fresh: bool) -> Result<Option<Vec<HostPattern>>> {
         let ceiling = sandbox.config().allow_hosts();
-        match self.narrow(ceiling)? {
-            None if is_fresh => Ok(()),
-            hosts => {
-                let hosts = hosts.unwrap_or_else(|| ceiling.unwrap_or_default().to_vec());
-                Ok(sandbox.set_network_policy(AllowList::from_iter(hosts)).await?)
-            }
+        let left = self.narrow(ceiling)?;
+        // A sandbox with no proxy and no network has nothing to narrow.
+        let is_shut = !sandbox.provider().can(Capability::Network) && sandbox.enforced().get("network") != "none";
+        if !is_shut && (left.is_some() || !is_fresh) {
+            let hosts = left.clone().unwrap_or_else(|| ceiling.unwrap_or_default().to_vec());
+            sandbox.set_network_policy(AllowList::from_iter(hosts)).await?;
         }
+        Ok(left)
     }
 }

@@ -3,7 +3,7 @@
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
-use fumehood::{Capability, Provider};
+use fumehood::Capability;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
@@ -14,7 +14,7 @@ use super::registry::Entry;
 
 pub(super) async fn relay(server: &Server, entry: &Entry, port: u16, mut request: Request) -> Result {
     // There the guest's loopback is the host's, and this would open every port of it without a key.
-    if !Provider::named(entry.sandbox.config().provider())?.can(Capability::Isolation) {
+    if !entry.sandbox.provider().can(Capability::Isolation) {
         return Err(Failure::lacking("a guest's ports on a provider with no isolation"));
     }
     let closed = |cause: &dyn std::fmt::Display| {

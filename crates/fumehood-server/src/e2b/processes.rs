@@ -32,9 +32,7 @@ pub(super) fn routes() -> Router {
         ("SendSignal", post(send_signal)),
         ("CloseStdin", post(close_stdin)),
     ];
-    calls
-        .into_iter()
-        .fold(Router::new(), |router, (name, call)| router.route(&format!("/process.Process/{name}"), call))
+    super::connect::service("process.Process", calls)
 }
 
 #[derive(Default)]

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use fumehood::{Paused, Sandbox};
+use fumehood::{Capability, HostPattern, Paused, Sandbox};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -14,9 +14,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::cells::Contexts;
 use super::failure::{Failure, Result};
-use super::guard::new_token;
+use super::guard::derive_token;
 use super::log::log;
 use super::metrics::Samples;
+use super::notes;
 use super::processes::Processes;
 use super::watches::Watches;
 use crate::lock;
@@ -28,7 +29,7 @@ const STARTING: usize = 8;
 const QUEUE: usize = 256;
 
 /// What a sandbox was asked to be. Its forks are the same.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(super) struct Terms {
     /// As the client named it, and the policy that that stands for.
     pub(super) template: String,
@@ -51,6 +52,10 @@ pub(super) struct Entry {
     /// When the operator's `ttl` ends it, whatever the client asks.
     last_moment: Option<Timestamp>,
     paused: Mutex<Option<Paused>>,
+    /// What a client has left of the operator's hosts.
+    pub(super) hosts: Mutex<Option<Vec<HostPattern>>>,
+    /// The server's mark, if the sandbox outlasts it. It is locked while a note is saved.
+    pub(super) keeper: Option<tokio::sync::Mutex<String>>,
     /// Cancelled once the registry no longer has it.
     pub(super) ended: CancellationToken,
     pub(super) processes: Processes,
@@ -82,7 +87,11 @@ impl Entry {
     }
 
     pub(super) fn set_life(&self, life: Duration) {
-        self.due.send_replace(from_now(life));
+        self.set_due(from_now(life));
+    }
+
+    pub(super) fn set_due(&self, due: Timestamp) {
+        self.due.send_replace(due);
     }
 
     /// Resumes it if need be, and gives it at least that long. Says whether it was paused.
@@ -127,6 +136,8 @@ impl Entry {
 pub(super) struct Registry {
     /// Each with its place, which is given back when it has ended.
     entries: Mutex<HashMap<String, (Arc<Entry>, OwnedSemaphorePermit)>>,
+    key: String,
+    lasts: bool,
     most: usize,
     places: Arc<Semaphore>,
     queue: Semaphore,
@@ -134,10 +145,15 @@ pub(super) struct Registry {
 }
 
 impl Registry {
-    pub(super) fn new(most: usize) -> Arc<Self> {
+    pub(super) fn new(most: usize, key: String, lasts: bool) -> Arc<Self> {
         let (places, queue, starting) =
             (Arc::new(Semaphore::new(most)), Semaphore::new(QUEUE), Semaphore::new(STARTING));
-        Arc::new(Self { entries: Mutex::default(), most, places, queue, starting })
+        Arc::new(Self { entries: Mutex::default(), key, lasts, most, places, queue, starting })
+    }
+
+    /// What tells this server's lasting sandboxes from another's, if it has any.
+    pub(super) fn mark(&self) -> Option<String> {
+        self.lasts.then(|| derive_token(&self.key, "server"))
     }
 
     pub(super) fn find(&self, id: &str) -> Result<Arc<Entry>> {
@@ -149,11 +165,12 @@ impl Registry {
         lock(&self.entries).values().map(|(entry, _)| entry.clone()).collect()
     }
 
-    /// Takes in the `count` sandboxes that `make` gives, if there is room.
+    /// Takes in the `count` sandboxes that `make` gives, if there is room. One that ran before says `since` when.
     pub(super) async fn add(
         self: &Arc<Self>,
         count: u32,
         terms: Terms,
+        since: Option<Timestamp>,
         make: impl Future<Output = Result<Vec<Sandbox>>>,
     ) -> Result<Vec<Arc<Entry>>> {
         let stopping = || Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping");
@@ -171,8 +188,10 @@ impl Registry {
         let _turn = self.starting.acquire().await.map_err(|_| stopping())?;
         let mut added = Vec::new();
         for (sandbox, place) in make.await?.into_iter().zip(std::iter::from_fn(|| places.split(1))) {
-            let (processes, watches, contexts, samples, paused, ended) = Default::default();
-            let (access_token, traffic_token, started) = (new_token(), new_token(), from_now(Duration::ZERO));
+            let (processes, watches, contexts, samples, paused, ended, hosts) = Default::default();
+            let [access_token, traffic_token] = ["access", "traffic"].map(|purpose| derive_token(&self.key, &format!("{purpose} {}", sandbox.id())));
+            let started = since.unwrap_or_else(|| from_now(Duration::ZERO));
+            let keeper = self.mark().filter(|_| sandbox.provider().can(Capability::Lasting)).map(Into::into);
             let (due, terms) = (watch::Sender::new(from_now(terms.life)), terms.clone());
             let last_moment =
                 sandbox.config().ttl().and_then(|ttl| started.checked_add(ttl.duration()?).ok());
@@ -185,6 +204,8 @@ impl Registry {
                 started,
                 due,
                 paused,
+                hosts,
+                keeper,
                 ended,
                 processes,
                 watches,
@@ -210,6 +231,7 @@ impl Registry {
             && entry.last_moment.is_none_or(|last| Timestamp::now() < last)
             && entry.pause().await.is_ok_and(|was_running| was_running)
         {
+            notes::save(&entry).await.ok();
             entry.time_is_up().await;
         }
         tokio::spawn(async move { self.kill(entry.id(), "timeout").await });
@@ -228,13 +250,19 @@ impl Registry {
         Ok(destroyed?)
     }
 
-    /// Waits for the starts that are under way, refuses more, and ends every sandbox.
+    /// Waits for the starts that are under way, refuses more, and ends every sandbox that a later server could not find.
     pub(super) async fn close(self: &Arc<Self>) {
         let _every_turn = self.starting.acquire_many(STARTING as u32).await;
         self.starting.close();
         let kill = |entry: Arc<Entry>| {
             let registry = self.clone();
-            async move { registry.kill(entry.id(), "shutdown").await }
+            async move {
+                if entry.keeper.is_none() || notes::save(&entry).await.is_err() {
+                    return registry.kill(entry.id(), "shutdown").await;
+                }
+                entry.ended.cancel();
+                Ok(())
+            }
         };
         self.all().into_iter().map(kill).collect::<JoinSet<_>>().join_all().await;
     }

@@ -28,9 +28,7 @@ pub(super) fn routes() -> Router {
         ("GetWatcherEvents", post(poll)),
         ("RemoveWatcher", post(remove)),
     ];
-    calls.into_iter().fold(Router::new(), |router, (name, call)| {
-        router.route(&format!("/filesystem.Filesystem/{name}"), call)
-    })
+    super::connect::service("filesystem.Filesystem", calls)
 }
 
 pub(super) struct Watches {

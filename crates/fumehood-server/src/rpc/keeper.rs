@@ -43,7 +43,7 @@ impl Keeper {
     /// Gives a time to live to settings that have none.
     pub(super) fn settings(builder: SandboxConfigBuilder) -> SandboxConfigBuilder {
         let ttl = builder.data().ttl().unwrap_or(USUAL_LIFE.into());
-        builder.ttl(ttl)
+        crate::lasting_if_able(builder.ttl(ttl))
     }
 
     /// Starts a sandbox that is to be detached.

@@ -49,12 +49,16 @@ enum Method {
     Other,
 }
 
-/// The client's own code.
+/// What a client gives besides settings.
 #[derive(Deserialize)]
 struct Hooks {
     tools: Vec<ToolSpec>,
     /// Which of its functions is the network policy, if one is.
     policy: Option<usize>,
+    /// The client's interpreter.
+    python: Option<String>,
+    /// The id of a container or a Pod to use.
+    attach: Option<String>,
 }
 
 pub(super) struct Sandboxes {
@@ -145,13 +149,15 @@ impl Sandboxes {
         &self,
         key: u64,
         settings: SandboxConfigData,
-        Hooks { tools, policy }: Hooks,
+        Hooks { tools, policy, python, attach }: Hooks,
         namespace: Vec<u8>,
     ) -> Result {
         let (callbacks, questions) = Callbacks::new();
         let builder = tools
             .into_iter()
             .fold(SandboxConfigBuilder::from(settings), |builder, tool| builder.tool(callbacks.tool(tool)));
+        let builder = attach.into_iter().fold(builder, SandboxConfigBuilder::attach);
+        let builder = python.into_iter().fold(builder, SandboxConfigBuilder::default_python);
         let builder = if namespace.is_empty() { builder } else { builder.namespace(namespace) };
         let builder = if self.keeper.is_some() { Keeper::settings(builder) } else { builder };
         let builder = builder.network(policy.map(|index| callbacks.policy(index)));

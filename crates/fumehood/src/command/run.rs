@@ -43,7 +43,7 @@ pub(super) async fn start(mut command: Command<'_>) -> Result<Child> {
     let run = Run {
         before: core.backend().pressure().await,
         beginning: core.begin(),
-        timeout: command.timeout.and_then(|limit| limit.duration()),
+        timeout: core.allot(command.timeout),
         routes: [command.stdout, command.stderr].map(|route| route.unwrap_or(Stdio::Piped)),
         captures: Captures::new(core.config.output_limit()),
         core: core.clone(),

@@ -9,6 +9,8 @@ use serde::Deserialize;
 use crate::network::SecretSetting;
 use crate::{ByteSize, Error, HostPattern, Result, TimeLimit};
 
+pub(crate) const DEFAULT_MEMORY: ByteSize = ByteSize::mib(2048);
+
 /// The names at the top of a root.
 pub(crate) type TopLevel = BTreeMap<PathBuf, Top>;
 
@@ -88,6 +90,18 @@ pub struct SandboxConfigData {
     pub(crate) transcript: Option<PathBuf>,
     /// Named policies, for `fumehood serve`.
     pub(crate) templates: BTreeMap<String, Self>,
+    /// The id of a running sandbox, to use in place of a new one.
+    #[serde(skip)]
+    pub(crate) attach: Option<String>,
+    /// Whether it goes on when its handle is dropped and its owner has gone.
+    #[serde(skip)]
+    pub(crate) lasts: bool,
+    /// Whether `allow_hosts` is only a ceiling, for a policy that is set after the start.
+    #[serde(skip)]
+    pub(crate) starts_offline: bool,
+    /// Whether a network policy was given besides `allow_hosts`.
+    #[serde(skip)]
+    pub(crate) has_network_policy: bool,
     /// Whether the home stands in for a generated workspace.
     #[serde(skip)]
     pub(crate) works_in_home: bool,
@@ -256,6 +270,14 @@ impl SandboxConfigData {
         self.transcript.as_deref()
     }
 
+    pub(crate) fn memory_limit(&self) -> ByteSize {
+        self.memory.unwrap_or(DEFAULT_MEMORY)
+    }
+
+    pub(crate) fn process_limit(&self) -> u32 {
+        self.max_processes.unwrap_or(512)
+    }
+
     pub(crate) fn output_limit(&self) -> usize {
         self.max_output().bytes() as usize
     }
@@ -296,6 +318,15 @@ impl SandboxConfigData {
                 "a result holds at most 1G of each stream",
                 "stream the output, or write it to a file",
             );
+        }
+        if let Some(id) = &self.attach {
+            let step = format!("attach to {id:?}");
+            if crate::Provider::of_sandbox(id).is_none_or(|provider| provider.name() != self.provider()) {
+                return refuse(step, "it is not the id of a container or a Pod of this provider's", "give what `id` returned");
+            }
+            if self.snapshot.is_some() {
+                return refuse(step, "a snapshot is only for a new sandbox", "leave one of them out");
+            }
         }
         if self.workspace.is_some() && self.workspace_parent.is_some() {
             let cause = "workspace_parent is only for a generated workspace";

@@ -7,11 +7,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde::Serialize;
+
 pub use self::data::{ForwardEnv, SandboxConfigData};
-pub(crate) use self::data::{Top, TopLevel, check_variable};
+pub(crate) use self::data::{DEFAULT_MEMORY, Top, TopLevel, check_variable};
 use crate::network::SecretSetting;
 use crate::transcript::Listener;
-use crate::{ByteSize, DenyAll, HostPattern, HostTool, NetworkPolicy, Provider, Result, TimeLimit};
+use crate::{ByteSize, Capability, DenyAll, HostPattern, HostTool, NetworkPolicy, Provider, Result, TimeLimit, runtime};
 
 /// The caller's own code, which a sandbox calls.
 #[derive(Clone, Default)]
@@ -53,10 +55,28 @@ impl<N: NetworkPolicy> SandboxConfig<N> {
         &self.data
     }
 
+    /// The provider, with the capabilities that it has under these settings.
+    pub fn provider(&self) -> &'static Provider {
+        // Building has checked it, and only the default settings are not built.
+        Provider::of(&self.data).unwrap_or(&Provider::PLAIN)
+    }
+
     /// Describes the sandbox that these settings would give, without starting or making anything.
     /// The text is for people, and may change.
     pub fn dry_run(&self) -> Result<String> {
-        Provider::named(self.data.provider())?.dry_run(&self.data)
+        Provider::of(&self.data)?.dry_run(&self.data)
+    }
+
+    /// Checks that the provider's engine, key or program is there, without starting a sandbox, and says what was
+    /// found. The text is for people, and is empty for a provider that needs none of those.
+    pub async fn probe(&self) -> Result<String> {
+        runtime::enter((Provider::of(&self.data)?.probe)(self.data.clone())).await
+    }
+
+    /// The id and [note](crate::Sandbox::set_note) of each running sandbox that has one, where these settings point.
+    #[doc(hidden)]
+    pub async fn noted(&self) -> Result<Vec<(String, String)>> {
+        runtime::enter((Provider::of(&self.data)?.noted)(self.data.clone())).await
     }
 }
 
@@ -103,7 +123,28 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
         self.with(|data| data.provider = Some(name.into()))
     }
 
-    /// Insists on a kind of isolation: `namespaces`, or `none`.
+    /// Sets an option of the provider's own, such as `image`. docs/providers.md lists them.
+    pub fn provider_option(self, name: impl Into<String>, value: impl Serialize) -> Self {
+        let value = serde_json::to_value(value).unwrap_or_default();
+        self.with(|data| drop(data.provider_options.insert(name.into(), value)))
+    }
+
+    /// Uses the running sandbox of this id in place of a new one, and selects its provider, which must have
+    /// [`Capability::Attach`]. Its files and background processes are there, and its interpreters are new. Dropping
+    /// the handle only lets go.
+    pub fn attach(self, id: impl Into<String>) -> Self {
+        let id = id.into();
+        let provider = Provider::of_sandbox(&id).map(|provider| provider.name().to_owned());
+        self.with(|data| (data.provider, data.attach) = (provider.or(data.provider.take()), Some(id)))
+    }
+
+    /// Has the sandbox go on until its `ttl`, when its handle is dropped or this process ends. It takes
+    /// [`Capability::Lasting`].
+    pub fn lasting(self, lasts: bool) -> Self {
+        self.with(|data| data.lasts = lasts)
+    }
+
+    /// Insists on a kind of isolation, as [`Enforced`](crate::Enforced) names it.
     pub fn isolation(self, kind: impl Into<String>) -> Self {
         self.with(|data| data.isolation = Some(kind.into()))
     }
@@ -148,8 +189,15 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
 
     /// Decides on the hosts that `allow_hosts` does not name.
     pub fn network<M: NetworkPolicy>(self, policy: M) -> SandboxConfigBuilder<M> {
-        let SandboxConfig { data, hooks, .. } = if policy.is_set() { self.allow_hosts([]) } else { self }.0;
+        let SandboxConfig { mut data, hooks, .. } = if policy.is_set() { self.allow_hosts([]) } else { self }.0;
+        data.has_network_policy = policy.entries().is_none_or(|entries| !entries.is_empty());
         SandboxConfigBuilder(SandboxConfig { data, hooks, network: policy })
+    }
+
+    /// Allows no host until a network policy is set.
+    #[doc(hidden)]
+    pub fn start_offline(self) -> Self {
+        self.with(|data| data.starts_offline = true)
     }
 
     /// Prepares the guest for hosts that a later policy will allow.
@@ -266,6 +314,14 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
         self.with(|data| data.python = Some(python.into()))
     }
 
+    /// The Python to use if none is set and the provider runs one of this machine's.
+    #[doc(hidden)]
+    pub fn default_python(self, python: impl Into<PathBuf>) -> Self {
+        let is_wanted = |provider: &Provider| provider.can(Capability::HostFiles) && provider.name() != "graalpy";
+        let is_wanted = self.0.data.python.is_none() && Provider::of(&self.0.data).is_ok_and(is_wanted);
+        if is_wanted { self.python(python) } else { self }
+    }
+
     /// Has each Python interpreter start with this module imported, and the first start with the sandbox. On
     /// `native` the imports are done once, in a template that later sandboxes of this process fork from.
     pub fn preload(self, module: impl Into<String>) -> Self {
@@ -321,7 +377,7 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
     pub fn build(self) -> Result<SandboxConfig<N>> {
         self.0.data.validate()?;
         crate::host_tools::validate(&self.0.hooks.tools)?;
-        Provider::named(self.0.data.provider())?.admit(&self.0.data)?;
+        Provider::of(&self.0.data)?.admit(&self.0.data)?;
         Ok(self.0)
     }
 }

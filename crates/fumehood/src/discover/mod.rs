@@ -111,7 +111,7 @@ fn misnamed(setting: &str, path: &Path, cause: impl std::fmt::Display) -> Error 
 }
 
 /// The programs of this name on the caller's `PATH`. Relative entries would mean the current folder.
-fn on_path(name: &Path) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn on_path(name: &Path) -> impl Iterator<Item = PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
     let folders: Vec<_> = std::env::split_paths(&path).filter(|folder| folder.is_absolute()).collect();
     folders.into_iter().map(move |folder| folder.join(name)).filter(|candidate| is_executable(candidate))

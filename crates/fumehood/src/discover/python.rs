@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Footprint, head, is_beneath, is_executable, is_shared, on_path, trace};
+use crate::backend::Runner;
 use crate::{Error, Result};
 
 #[derive(Debug, Clone)]
@@ -18,6 +19,13 @@ pub(crate) struct Python {
     pub(crate) interpreter: PathBuf,
     pub(crate) library: PathBuf,
     pub(crate) footprint: Footprint,
+}
+
+impl Python {
+    pub(crate) fn runner(&self) -> Runner {
+        let is_graalpy = self.interpreter.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"graalpy"));
+        if is_graalpy { Runner::Plain } else { Runner::Full }
+    }
 }
 
 /// Finds the Python that was `named`, or else the one on the `PATH`. A guest can write, and may have
@@ -162,6 +170,8 @@ fn add_installation(footprint: &mut Footprint, program: &Path, is_planted: bool)
     let mut candidates =
         ["lib", "lib64"].into_iter().map(|lib| prefix.join(lib).join(name)).chain(libraries());
     let library = candidates.find(|library| library.join("os.py").is_file()).ok_or_else(refusal)?;
+    // In a GraalVM, the interpreter's shared libraries lie above it.
+    let prefix = prefix.ancestors().nth(2).filter(|_| prefix.ends_with("languages/python") && !is_planted).unwrap_or(prefix);
     if is_shared(prefix) {
         footprint.paths.push(program.to_owned());
         footprint.add_parts(prefix, libraries());

@@ -8,7 +8,7 @@ mod watch;
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -44,6 +44,21 @@ pub struct FileInfo {
     pub target: Option<PathBuf>,
     /// Its device and inode.
     pub(crate) identity: (u64, u64),
+}
+
+impl FileInfo {
+    /// From the fields of Linux's `stat`.
+    pub(crate) fn new(name: OsString, mode: u32, size: u64, identity: (u64, u64), (seconds, nanoseconds): (i64, u32), target: Option<OsString>) -> Self {
+        let kind = match mode & 0o170_000 {
+            0o100_000 => FileKind::File,
+            0o040_000 => FileKind::Dir,
+            0o120_000 => FileKind::Symlink,
+            _ => FileKind::Other,
+        };
+        let since_epoch = u64::try_from(seconds).map(|seconds| Duration::new(seconds, nanoseconds.min(999_999_999)));
+        let modified = UNIX_EPOCH.checked_add(since_epoch.unwrap_or_default()).unwrap_or(UNIX_EPOCH);
+        Self { name, kind, size, mode: mode & 0o7777, modified, target: target.map(PathBuf::from), identity }
+    }
 }
 
 /// What a [`FileInfo`] describes.

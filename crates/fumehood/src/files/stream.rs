@@ -140,7 +140,12 @@ pub(crate) async fn create_with_attributes(
         if let Some(parent) = full.parent() {
             super::make_folders(files, parent).await?;
         }
-        let file = files.descriptor(&full, Opening::Create).await?;
+        let file = match files.descriptor(&full, Opening::Create).await {
+            Err(error) if error.kind() == io::ErrorKind::Unsupported && wanted.is_empty() => {
+                return Ok(FileWriter { path: path.to_owned(), writer: files.create(&full, None).await? });
+            }
+            opened => opened?,
+        };
         names(&file, prefix)?
             .iter()
             .try_for_each(|name| fremovexattr(&file, format!("user.{prefix}{name}")))?;

@@ -7,14 +7,13 @@ use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use fumehood_proxy::serve_connections;
+use fumehood_proxy::{Listener, serve_connections};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use super::{HostTool, arguments};
@@ -43,12 +42,11 @@ impl Endpoint {
         callbacks: Callbacks,
         backend: &dyn Backend,
         facts: &mut Facts,
-    ) -> Result<(Self, TcpListener)> {
+    ) -> Result<(Self, Listener)> {
         let listener = backend.listen(0).await?;
-        let address =
-            listener.local_addr().map_err(|error| Error::provider("serve the host tools", error))?;
+        let port = listener.port().map_err(|error| Error::provider("serve the host tools", error))?;
         let (token, folder) = (uuid::Uuid::new_v4().simple().to_string(), facts.temp.join("tools"));
-        let url = format!("http://{address}/{token}");
+        let url = format!("http://127.0.0.1:{port}/{token}");
 
         let describe = |tool: &HostTool| {
             json!([
@@ -76,7 +74,7 @@ impl Endpoint {
 
         Ok((
             Self {
-                port: address.port(),
+                port,
                 tools,
                 token,
                 callbacks,
@@ -87,14 +85,14 @@ impl Endpoint {
     }
 
     /// For a fork, which has the stubs already.
-    pub(crate) async fn fork(&self, backend: &dyn Backend) -> Result<(Self, TcpListener)> {
+    pub(crate) async fn fork(&self, backend: &dyn Backend) -> Result<(Self, Listener)> {
         Ok((
             Self { turns: Arc::new(Semaphore::new(MAX_CALLS)), ..self.clone() },
             backend.listen(self.port).await?,
         ))
     }
 
-    pub(crate) async fn serve(self, listener: TcpListener) {
+    pub(crate) async fn serve(self, listener: Listener) {
         let endpoint = Arc::new(self);
         serve_connections(listener, MAX_CONNECTIONS, move |stream| {
             let endpoint = endpoint.clone();

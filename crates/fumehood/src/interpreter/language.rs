@@ -7,9 +7,9 @@ use std::str::FromStr;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use crate::backend::Spec;
+use crate::backend::{Runner, Spec};
 use crate::core::Core;
-use crate::{Capability, Error, Result};
+use crate::{Error, Result};
 
 /// A language for cells.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -25,23 +25,19 @@ pub enum Language {
     Bash,
 }
 
-/// The Python runner is a package, which `boot.py` reads from the channel.
-const PYTHON_MODULES: [(&str, &str); 14] = [
-    ("belongings", include_str!("python/belongings.py")),
-    ("cells", include_str!("python/cells.py")),
-    ("channel", include_str!("python/channel.py")),
-    ("charts", include_str!("python/charts.py")),
-    ("copying", include_str!("python/copying.py")),
-    ("crossing", include_str!("python/crossing.py")),
-    ("descriptors", include_str!("python/descriptors.py")),
-    ("display", include_str!("python/display.py")),
-    ("loop", include_str!("python/loop.py")),
-    ("restricted", include_str!("python/restricted.py")),
-    ("runner", include_str!("python/runner.py")),
-    ("standby", include_str!("python/standby.py")),
-    ("template", include_str!("python/template.py")),
-    ("workers", include_str!("python/workers.py")),
-];
+macro_rules! modules {
+    ($($name:literal)+) => {
+        &[$(($name, include_str!(concat!("python/", $name, ".py")))),+]
+    };
+}
+
+/// Each Python runner is a package, which `boot.py` reads from the channel. The last module has its `main`.
+type Modules = &'static [(&'static str, &'static str)];
+static SHARED: Modules = modules!("cells" "display" "loop" "restricted" "namespace");
+static FULL: Modules = modules!(
+    "belongings" "channel" "charts" "copying" "crossing" "descriptors" "standby" "template" "workers" "runner"
+);
+static PLAIN: Modules = modules!("plain");
 
 fn line(value: &serde_json::Value) -> Vec<u8> {
     format!("{value}\n").into_bytes()
@@ -114,13 +110,13 @@ pub(super) fn max_text(core: &Core) -> usize {
 }
 
 fn python(core: &Core, settings: &serde_json::Value) -> Result<(Spec, Vec<u8>)> {
-    let sources: String =
-        PYTHON_MODULES.iter().flat_map(|(name, source)| [name, "\0", source, "\0"]).collect();
+    let modules = SHARED.iter().chain(if core.facts.runner == Runner::Full { FULL } else { PLAIN });
+    let sources: String = modules.flat_map(|(name, source)| [name, "\0", source, "\0"]).collect();
     let greeting = [&(sources.len() as u32).to_le_bytes(), sources.as_bytes(), &line(settings)].concat();
-    let spec = core.spec(
-        core.facts.python.clone()?,
-        ["-u", "-c", include_str!("python/boot.py")].map(Into::into).into(),
-    );
+    let spec = match &core.facts.runner {
+        Runner::Launcher(command) => core.spec("env", command.clone()),
+        _ => core.spec(core.facts.python.clone()?, ["-u", "-c", include_str!("python/boot.py")].map(Into::into).into()),
+    };
     Ok((Spec { channel: true, forkable: core.config.forkable(), ..spec }, greeting))
 }
 
@@ -150,7 +146,7 @@ fn python_settings(core: &Core) -> serde_json::Value {
     });
     json!({
         "max_text": max_text(core),
-        "rollback": config.rollback() && core.provider.can(Capability::KeepsState),
+        "rollback": core.has_standbys(),
         // A cell that rewrites all that it has needs the same again, while a standby holds the old pages.
         "standby_limit": core.facts.memory.map(|memory| memory.bytes() / 2),
         "restriction": restriction,

@@ -190,7 +190,7 @@ impl<'a> Cell<'a> {
                 "write the data to a file, and read it in the cell",
             ));
         }
-        let timeout = timeout.unwrap_or(interpreters.core.config.timeout()).duration();
+        let timeout = interpreters.core.allot(timeout.or(Some(interpreters.core.config.timeout())));
         let ((sender, chunks), (reply, answer)) = (mpsc::channel(16), oneshot::channel());
         let _entered = runtime::handle()?.enter();
         interpreters.submit(

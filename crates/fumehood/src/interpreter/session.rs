@@ -215,9 +215,7 @@ impl Session {
     }
 
     async fn replace(&mut self, roll_back: bool) -> Result<State> {
-        let has_standbys = self.language == Language::Python
-            && self.core.config.rollback()
-            && self.core.provider.can(Capability::KeepsState);
+        let has_standbys = self.language == Language::Python && self.core.has_standbys();
         let is_as_new =
             roll_back && has_standbys && self.worker.as_ref().is_some_and(|worker| worker.is_pristine);
         if let Some(worker) = self.worker.take() {

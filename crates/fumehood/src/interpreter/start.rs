@@ -8,7 +8,7 @@ use super::frames::Frame;
 use super::gathered::Gathered;
 use super::language::{self, Language};
 use super::worker::{Raw, Worker};
-use crate::backend::{Control, Event, Pressure, Spec};
+use crate::backend::{Control, Event, Pressure, Runner, Spec};
 use crate::core::Core;
 use crate::{Error, Result, text};
 
@@ -77,7 +77,7 @@ impl Worker {
 
     /// The newcomer runs nothing of a guest's until it is greeted, and is greeted only once init has examined it.
     async fn admit(core: &Core, step: &str, donor: &dyn Control) -> Result<Self> {
-        let (process, door) = core.copies(step)?.admit().await?;
+        let (process, door) = core.nursery(step)?.admit().await?;
         let mut worker = Self::new(Language::Python, process);
         donor.offer(door).map_err(|error| {
             Error::provider(step, format_args!("the interpreter does not answer: {error}"))
@@ -107,6 +107,11 @@ impl Worker {
     ) -> Result<(Self, Vec<String>)> {
         self.send(greeting);
         let mut said = Gathered::new(2000);
+        let is_launched = self.language == Language::Python && matches!(core.facts.runner, Runner::Launcher(_));
+        let refusal = |cause: &str| {
+            let hint = "give a JDK with the python-isolate jars of GraalPy 25 or later, or use the mode native";
+            Error::unsupported(step, text::shorten(cause, 600), hint)
+        };
         let ready = async {
             loop {
                 match self.next_raw().await? {
@@ -125,13 +130,15 @@ impl Worker {
                 self.mark();
                 Ok((self, said.finish().warnings))
             }
+            Ok((Some(problem), _)) if is_launched => Err(refusal(&problem)),
+            Err(_) if is_launched => Err(refusal(said.finish().stderr_text().trim())),
             Ok((Some(problem), _)) => {
                 Err(Error::config(step, text::shorten(&problem, 2000), "change that setting"))
             }
             Err(status) if status.exit_code() == 127 => Err(Error::unsupported(
                 step,
                 format_args!("{} is not on the guest's PATH", self.language.program()),
-                "install it on the host",
+                "install it on the host, or in the provider's image",
             )),
             Err(status) => Err(match core.backend().blame(before).await {
                 Some(limit) => Error::config(step, core.limit_error(limit, None).message, "raise that limit"),

@@ -143,15 +143,17 @@ fn about_execution(core: &Core) -> Vec<String> {
         modules => format!("Python has only basic builtins, and can import only: {}.", modules.join(", ")),
     });
     sentences.push(match core.provider.can(Capability::Isolation) {
+        true if !core.provider.can(Capability::Grants) => "The code runs on another machine, or in a container.".into(),
         true => format!(
-            "You can write only the working directory, your home, /tmp{}. Besides those you can read only the system's programs{}. {}",
+            "You can write only the working directory, your home, /tmp{}. Besides those you can read only the system's programs{}.",
             listed(config.write()),
             listed(config.read()),
-            core.egress.as_ref().map(|egress| egress.summary()).unwrap_or_default(),
         ),
         false => "The code runs directly on the user's machine, with its files and network, so take care.".into(),
     });
-    if let Some(limit) = config.timeout().duration() {
+    let is_offline = (facts.enforced.get("network") != "none").then(|| "There is no network.".to_owned());
+    sentences.extend(core.egress.as_ref().map(|egress| egress.summary()).or(is_offline));
+    if let Some(limit) = core.allot(Some(config.timeout())) {
         let fate =
             if core.provider.can(Capability::KeepsState) { "usually kept, as `state` says" } else { "lost" };
         sentences.push(format!(

@@ -6,6 +6,7 @@ mod trust;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use fumehood_proxy::{Proxy, Rules, Settings, SystemNetwork, serve_connections};
@@ -41,6 +42,8 @@ pub(crate) struct Egress {
     pub(crate) proxy: Proxy,
     /// The ports that have a listener inside. One that is no longer allowed keeps it, and is refused.
     forwarded: Mutex<BTreeSet<u16>>,
+    /// Whether the sandbox was attached to while another client's proxy served it.
+    is_anothers: AtomicBool,
 }
 
 impl Egress {
@@ -81,17 +84,36 @@ impl Egress {
         facts.env.remove(&OsString::from("all_proxy"));
         let ours = variables.into_iter().filter(|(name, _)| !config.env.contains_key(*name));
         facts.env.extend(ours.map(|(name, value)| (name.into(), value)));
-        Ok(Self { proxy, forwarded: Mutex::default() })
+        Ok(Self::around(proxy))
+    }
+
+    fn around(proxy: Proxy) -> Self {
+        Self { proxy, forwarded: Mutex::default(), is_anothers: false.into() }
     }
 
     /// For a fork, whose memory holds our placeholders and trusts our authority.
     pub(crate) fn fork(&self, id: &str, config: &SandboxConfigData) -> Result<Self> {
-        Ok(Self { proxy: self.proxy.fork(id.to_owned(), audit_log(config)?), forwarded: Mutex::default() })
+        Ok(Self::around(self.proxy.fork(id.to_owned(), audit_log(config)?)))
     }
 
     pub(crate) async fn serve(&self, core: &Core) -> Result<()> {
-        core.keep_running(self.proxy.clone().serve(core.backend().listen(PROXY_PORT).await?));
+        match core.backend().listen(PROXY_PORT).await {
+            Ok(listener) => core.keep_running(self.proxy.clone().serve(listener)),
+            Err(error) if core.config.attach.is_none() => return Err(error),
+            Err(_) => self.is_anothers.store(true, Ordering::Relaxed),
+        }
+        if core.config.allow_hosts.is_some() || !core.config.secrets.is_empty() || core.config.audit_log.is_some() {
+            self.check_own()?;
+        }
         self.forward_ports(core, &self.proxy.rules().entries).await
+    }
+
+    fn check_own(&self) -> Result<()> {
+        let (cause, hint) = ("another client serves this sandbox's network", "set the policy through that client");
+        match self.is_anothers.load(Ordering::Relaxed) {
+            true => Err(Error::unsupported("set the network policy", cause, hint)),
+            false => Ok(()),
+        }
     }
 
     async fn forward_ports(&self, core: &Core, entries: &[HostPattern]) -> Result<()> {
@@ -106,6 +128,7 @@ impl Egress {
 
     /// The new rules hold even if a port cannot be forwarded: they may be the stricter ones.
     pub(crate) async fn replace(&self, core: &Core, rules: Rules) -> Result<()> {
+        self.check_own()?;
         self.proxy.set_rules(rules.clone());
         self.forward_ports(core, &rules.entries).await
     }

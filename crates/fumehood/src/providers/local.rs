@@ -3,40 +3,42 @@
 //! Neither is a security boundary.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
+use fumehood_jail::plan::Limits;
 use fumehood_jail::protocol::Part;
 
 use super::supervised::{Lease, Setup, Supervised};
 use super::{Capability, Provider, Started, describe_env, explicit, forwarded};
-use crate::backend::{Environment, Facts};
-use crate::{Enforced, Result, SandboxConfigData, discover};
+use crate::backend::{Environment, Facts, Runner};
+use crate::discover::Python;
+use crate::{Enforced, Error, Result, SandboxConfigData, discover};
 
 pub(super) const LOCAL: Provider = Provider {
     name: "local",
-    isolation: "none",
+    isolation: &["none"],
     capabilities: &[
+        Capability::HostFiles,
         Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
         Capability::Snapshot,
     ],
-    template: |_| Ok(None),
     dry_run,
-    start: |config, id| Box::pin(start(config, id)),
+    start: |config, id| Box::pin(start(config, id, false)),
+    ..Provider::PLAIN
 };
 
 pub(super) const PROCESS: Provider =
-    Provider { name: "process", capabilities: &[Capability::Terminal, Capability::Snapshot], ..LOCAL };
+    Provider { name: "process", capabilities: &[Capability::HostFiles, Capability::Terminal, Capability::Snapshot], ..LOCAL };
 
 /// Enough to find commands and to speak UTF-8.
 const FORWARDED: [&str; 6] = ["PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TERM"];
 
-fn survey(config: &SandboxConfigData) -> Result<(Environment, Result<PathBuf>)> {
+fn survey(config: &SandboxConfigData) -> Result<(Environment, Result<Python>)> {
     let mut env = forwarded(config, |name| FORWARDED.contains(&name));
-    let python = discover::python(config.python(), &[]).map(|python| python.executable);
+    let python = discover::python(config.python(), &[]);
     if config.python().is_some()
-        && let Some(folder) = python.clone()?.parent()
+        && let Some(folder) = python.clone()?.executable.parent()
         && let Some(path) = env.get_mut(&OsString::from("PATH"))
     {
         *path = [folder.as_os_str(), path].join(":".as_ref());
@@ -50,32 +52,46 @@ fn dry_run(config: &SandboxConfigData) -> Result<String> {
     Ok(format!("isolation: none\n{}", describe_env(&survey(config)?.0, config)))
 }
 
-async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
+/// With `is_bounded`, cgroups hold it to the limits where they can be had. They stop accidents: a process with the
+/// caller's rights can leave them.
+pub(super) async fn start(config: SandboxConfigData, id: String, is_bounded: bool) -> Result<Started> {
+    let bounds = is_bounded.then(|| Limits { memory: config.memory_limit().bytes(), processes: config.process_limit().into(), cpus: config.cpus, scratch: 0, ask_systemd: false });
     let (env, python) = survey(&config)?;
     let lease = Lease::new(&id)?;
     let workspace = lease.workspace(&config)?;
     let temp = lease.temp()?;
     let parts = vec![Part { name: "workspace".into(), path: workspace.clone() }];
     let (backend, _) =
-        Supervised::start(Setup { lease, plan: None, parts, parent: None, source: None }).await?;
-    let mut enforced = Enforced::baseline(config.timeout().duration().is_some());
+        Supervised::start(Setup { lease, plan: None, bounds, parts, parent: None, source: None }).await?;
+    let mut enforced = Enforced::baseline(&config);
     let cause = format!("the {} provider runs code with the caller's own rights", config.provider());
     enforced.fall_short(
         "isolation",
         cause,
         "it is no security boundary: use the native provider for untrusted code",
     );
+    let cgroups = &backend.cgroups;
+    let limits = [
+        ("memory", config.memory.is_some(), cgroups.limit_memory()),
+        ("max_processes", config.max_processes.is_some(), cgroups.limit_processes()),
+        ("cpus", config.cpus.is_some(), cgroups.limit_cpu()),
+    ];
+    for (name, is_asked, is_held) in limits {
+        if is_held {
+            enforced.set(name, "kernel");
+        } else if is_asked {
+            let cause = cgroups.shortfall.as_deref().unwrap_or("there is no cgroup for it");
+            return Err(Error::unsupported(format_args!("enforce {name}"), cause, "run it inside the native provider, which needs none"));
+        }
+    }
     let facts = Facts {
-        enforced,
+        memory: cgroups.limit_memory().then(|| config.memory_limit()),
         host_workspace: workspace.clone(),
         workspace,
-        workspace_is_apart: false,
-        writable: Vec::new(),
         temp,
         env,
-        python,
-        memory: None,
-        warnings: Vec::new(),
+        runner: python.as_ref().map_or(Runner::Full, Python::runner),
+        ..Facts::new(enforced, python.map(|python| python.executable))
     };
     Ok((Box::new(backend), facts))
 }

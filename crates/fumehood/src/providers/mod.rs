@@ -1,20 +1,41 @@
 //! The registry of providers. A new one is a module here and a line in `REGISTRY`.
 
+mod capability;
+#[cfg(any(feature = "docker", feature = "kubernetes"))]
+mod container;
+#[cfg(feature = "daytona")]
+mod daytona;
+#[cfg(feature = "docker")]
+mod docker;
+#[cfg(feature = "e2b")]
+mod e2b;
+mod environment;
+#[cfg(target_os = "linux")]
+mod graalpy;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 #[cfg(target_os = "linux")]
 mod local;
 #[cfg(target_os = "linux")]
 mod native;
+#[cfg(feature = "_remote")]
+mod remote;
 #[cfg(target_os = "linux")]
 mod supervised;
+#[cfg(feature = "_vendor")]
+mod vendor;
 
 use std::fmt;
 
 use futures_lite::future::Boxed;
+use serde::de::DeserializeOwned;
 
+pub use self::capability::Capability;
+use self::environment::{describe_env, explicit, forwarded, forwarded_apart};
 #[cfg(target_os = "linux")]
 pub use self::supervised::fork_launcher;
-use crate::backend::{Backend, Copies, Environment, Facts, Nesting, Recipe};
-use crate::{Error, ForwardEnv, Result, SandboxConfigData};
+use crate::backend::{Backend, Facts, Nesting, Nursery, Recipe};
+use crate::{Error, Result, SandboxConfigData};
 
 static REGISTRY: &[Provider] = &[
     #[cfg(target_os = "linux")]
@@ -23,44 +44,39 @@ static REGISTRY: &[Provider] = &[
     local::LOCAL,
     #[cfg(target_os = "linux")]
     local::PROCESS,
+    #[cfg(feature = "docker")]
+    docker::DOCKER,
+    #[cfg(feature = "kubernetes")]
+    kubernetes::KUBERNETES,
+    #[cfg(feature = "e2b")]
+    e2b::E2B,
+    #[cfg(feature = "daytona")]
+    daytona::DAYTONA,
+    #[cfg(target_os = "linux")]
+    graalpy::GRAALPY,
 ];
-
-/// Something that only some providers can do.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Capability {
-    /// It is a security boundary.
-    Isolation,
-    /// It enforces `read`, `write` and `hide`.
-    Grants,
-    /// It enforces `memory`, `cpus`, `max_processes` and `max_disk`.
-    Limits,
-    /// It enforces `allow_hosts`, a network policy and `secrets`.
-    Network,
-    /// It can give a command a terminal.
-    Terminal,
-    /// Its interpreters keep their variables through a timeout.
-    KeepsState,
-    /// Its Python cells may use every module and builtin, unless the caller restricts them.
-    FullPython,
-    /// It takes and restores snapshots.
-    Snapshot,
-    /// It forks a live sandbox.
-    Fork,
-}
 
 /// A sandbox that has started.
 pub(crate) type Started = (Box<dyn Backend>, Facts);
+type Asking<T> = fn(SandboxConfigData) -> Boxed<Result<T>>;
 
 /// A place where code can run.
 pub struct Provider {
     name: &'static str,
-    isolation: &'static str,
+    /// The kinds that it may give.
+    isolation: &'static [&'static str],
     capabilities: &'static [Capability],
+    /// What the ids of its sandboxes start with, if they can be attached to.
+    id_prefix: &'static str,
+    /// Checks the provider's options. They may select a mode that has other capabilities.
+    choose: fn(&SandboxConfigData) -> Result<Option<&'static Self>>,
     /// What a template for these settings is made from, if they can have one.
     pub(crate) template: fn(&SandboxConfigData) -> Result<Option<Recipe>>,
     dry_run: fn(&SandboxConfigData) -> Result<String>,
+    /// Says what it would run on, if it needs more than this machine's kernel.
+    pub(crate) probe: Asking<String>,
+    /// The id and note of each sandbox that has one.
+    pub(crate) noted: Asking<Vec<(String, String)>>,
     start: fn(SandboxConfigData, String) -> Boxed<Result<Started>>,
 }
 
@@ -71,6 +87,25 @@ impl fmt::Debug for Provider {
 }
 
 impl Provider {
+    /// What a provider has unless it says otherwise.
+    pub(crate) const PLAIN: Self = Self {
+        name: "",
+        isolation: &[],
+        capabilities: &[],
+        id_prefix: "",
+        choose: |config| {
+            #[derive(serde::Deserialize)]
+            #[serde(deny_unknown_fields)]
+            struct NoOptions {}
+            options::<NoOptions>(config).map(|_| None)
+        },
+        template: |_| Ok(None),
+        dry_run: |_| Ok(String::new()),
+        probe: |_| Box::pin(async { Ok(String::new()) }),
+        noted: |_| Box::pin(async { Ok(Vec::new()) }),
+        start: |_, _| Box::pin(async { Err(Error::closed("start the sandbox")) }),
+    };
+
     /// Every provider in this build.
     pub fn all() -> &'static [Self] {
         REGISTRY
@@ -79,10 +114,29 @@ impl Provider {
     /// The provider of this name.
     pub fn named(name: &str) -> Result<&'static Self> {
         REGISTRY.iter().find(|provider| provider.name == name).ok_or_else(|| {
+            let cause = match name {
+                "docker" | "kubernetes" | "e2b" | "daytona" => format!("this build lacks the cargo feature {name}"),
+                "native" | "local" | "process" | "graalpy" => "it needs Linux".to_owned(),
+                _ => "there is none of that name".to_owned(),
+            };
             let known: Vec<_> = REGISTRY.iter().map(Self::name).collect();
-            let hint = format!("choose one of: {}", known.join(", "));
-            Error::config(format_args!("use the provider {name:?}"), "there is none of that name", hint)
+            Error::config(format_args!("use the provider {name:?}"), cause, format!("choose one of: {}", known.join(", ")))
         })
+    }
+
+    /// The one that a sandbox with this id can be attached to through, from any client.
+    pub fn of_sandbox(id: &str) -> Option<&'static Self> {
+        let is_own = |provider: &&Self| {
+            let digits = id.strip_prefix(provider.id_prefix).filter(|_| provider.can(Capability::Attach));
+            digits.is_some_and(crate::core::is_id)
+        };
+        REGISTRY.iter().find(is_own)
+    }
+
+    /// The one that these settings select.
+    pub(crate) fn of(config: &SandboxConfigData) -> Result<&'static Self> {
+        let named = Self::named(config.provider())?;
+        Ok((named.choose)(config)?.unwrap_or(named))
     }
 
     /// Its name, for the `provider` setting.
@@ -95,38 +149,8 @@ impl Provider {
         self.capabilities.contains(&capability)
     }
 
-    /// Refuses settings that this provider would otherwise ignore.
-    pub(crate) fn admit(&self, config: &SandboxConfigData) -> Result<()> {
-        let name = self.name;
-        let needs = [
-            ("read", !config.read.is_empty(), Capability::Grants),
-            ("write", !config.write.is_empty(), Capability::Grants),
-            ("hide", !config.hide.is_empty(), Capability::Grants),
-            ("allow_hosts", config.allow_hosts.is_some(), Capability::Network),
-            ("secrets", !config.secrets.is_empty(), Capability::Network),
-            ("ca_certs", !config.ca_certs.is_empty(), Capability::Network),
-            ("audit_log", config.audit_log.is_some(), Capability::Network),
-            ("memory", config.memory.is_some(), Capability::Limits),
-            ("cpus", config.cpus.is_some(), Capability::Limits),
-            ("max_processes", config.max_processes.is_some(), Capability::Limits),
-            ("max_disk", config.max_disk.is_some(), Capability::Limits),
-            ("forkable", config.forkable, Capability::Fork),
-            ("snapshot", config.snapshot.is_some(), Capability::Snapshot),
-        ];
-        if let Some((setting, ..)) = needs.into_iter().find(|&(_, set, needed)| set && !self.can(needed)) {
-            let hint = format!("use the native provider, or leave {setting} out");
-            let cause = format!("the {name} provider has no way to");
-            return Err(Error::unsupported(format_args!("enforce {setting}"), cause, hint));
-        }
-        if let Some(kind) = config.isolation().filter(|kind| *kind != self.isolation) {
-            let cause = format!("the isolation of the {name} provider is {:?}", self.isolation);
-            let hint = "leave isolation out, or choose another provider";
-            return Err(Error::unsupported(format_args!("give the isolation {kind:?}"), cause, hint));
-        }
-        config.provider_options.keys().next().map_or(Ok(()), |option| {
-            let cause = format!("the {name} provider takes no options");
-            Err(Error::config(format_args!("set the provider option {option:?}"), cause, "leave it out"))
-        })
+    pub(crate) fn new_id(&self) -> String {
+        format!("{}{}", self.id_prefix, crate::core::new_id())
     }
 
     pub(crate) fn dry_run(&self, config: &SandboxConfigData) -> Result<String> {
@@ -150,43 +174,22 @@ impl Provider {
         Ok(format!("provider: {name}\ntimeout: {timeout}\nmax_output: {output}\n{lists}{rest}"))
     }
 
-    pub(crate) async fn start(
-        &self,
-        config: &SandboxConfigData,
-        id: &str,
-        template: Option<&dyn Copies>,
-    ) -> Result<Started> {
-        let (backend, mut facts) = match template {
+    pub(crate) async fn start(&self, config: &SandboxConfigData, id: &str, template: Option<&dyn Nursery>) -> Result<Started> {
+        let (backend, facts) = match template {
             Some(template) => template.nest(id, Nesting::Warm(config)).await?,
             None => (self.start)(config.clone(), id.to_owned()).await?,
         };
-        facts.enforced.set("isolation", self.isolation);
+        // Which kind a container has shows only once it runs.
+        self.check_isolation(config, &[facts.enforced.get("isolation")])?;
         Ok((backend, facts))
     }
 }
 
-/// The caller's variables that `forward_env` selects, or that `by_default` does if it is unset.
-fn forwarded(config: &SandboxConfigData, by_default: impl Fn(&str) -> bool) -> Environment {
-    let selected = |name: Option<&str>| match config.forward_env() {
-        Some(ForwardEnv::All(all)) => *all,
-        Some(ForwardEnv::Names(names)) => names.iter().any(|wanted| Some(wanted.as_str()) == name),
-        None => name.is_some_and(&by_default),
-    };
-    std::env::vars_os().filter(|(name, _)| selected(name.to_str())).collect()
-}
-
-/// The variables that the caller set.
-fn explicit(config: &SandboxConfigData) -> impl Iterator<Item = (std::ffi::OsString, std::ffi::OsString)> {
-    config.env.iter().map(|(name, value)| (name.into(), value.into()))
-}
-
-/// The environment for a dry run. A value that came from the caller may be a secret, and is not shown.
-fn describe_env(env: &Environment, config: &SandboxConfigData) -> String {
-    let line = |(name, value): (&std::ffi::OsString, &std::ffi::OsString)| {
-        let name = name.to_string_lossy();
-        let is_callers = config.env.contains_key(&*name) || std::env::var_os(&*name).as_ref() == Some(value);
-        let value = if is_callers { "(from the caller)".into() } else { value.to_string_lossy() };
-        format!("  {}\n", crate::escape_controls(&format!("{name}={value}")))
-    };
-    format!("environment:\n{}", env.iter().map(line).collect::<String>())
+/// The `provider_options`, as the provider's own type.
+fn options<T: DeserializeOwned>(config: &SandboxConfigData) -> Result<T> {
+    let given = serde_json::Value::from_iter(config.provider_options.clone());
+    serde_path_to_error::deserialize(given).map_err(|error| {
+        let step = format!("set the options of the {} provider", config.provider());
+        Error::config(step, error, "docs/providers.md lists each provider's options")
+    })
 }

@@ -10,4 +10,5 @@ mod local;
 mod model_tools;
 mod native;
 mod origin;
+mod providers;
 mod support;

@@ -1,4 +1,4 @@
-"""fumehood's Python interpreter. Reads the runner's modules from descriptor 3, and starts it."""
+"""fumehood's Python interpreter. Reads the runner's modules from descriptor 3, and starts the last."""
 
 import sys
 
@@ -31,6 +31,7 @@ class Importer:
     def __init__(self) -> None:
         parts = read(int.from_bytes(read(4), "little")).decode().split("\0")
         self.sources = {f"{PACKAGE}.{name}": text for name, text in zip(parts[::2], parts[1::2])}
+        self.last = list(self.sources)[-1]
         self.sources[PACKAGE] = ""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
@@ -48,5 +49,5 @@ class Importer:
 
 
 if __name__ == "__main__":
-    sys.meta_path.insert(0, Importer())
-    __import__(f"{PACKAGE}.runner", fromlist=["main"]).main()
+    sys.meta_path.insert(0, importer := Importer())
+    __import__(importer.last, fromlist=["main"]).main()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import os
 import sys
-from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from os import _exit
 from resource import RUSAGE_SELF, getrusage
@@ -17,6 +16,7 @@ from .channel import Channel
 from .copying import Copying
 from .descriptors import Streams, reopen
 from .display import Bundle, Display
+from .namespace import populate, set_variables, shorten
 from .standby import Standby
 
 _current: list[Runner] = []
@@ -51,8 +51,7 @@ class Runner:
         self.display = Display(self._send_result)
         self.max_text: int = settings["max_text"]
         self.warnings: list[str] = []
-        restriction = settings["restriction"]
-        self.compiler = cells.Compiler(escapes=restriction is None)
+        self.compiler = cells.Compiler(escapes=settings["restriction"] is None)
         self.rollback: bool = settings["rollback"]
         self.standby = Standby([channel.fd, *self.streams.saved], settings["standby_limit"])
         self.was_too_large = False
@@ -61,30 +60,12 @@ class Runner:
         # A real `__main__`, so that pickle and multiprocessing find what cells define.
         self.boot, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         self.namespace = vars(sys.modules["__main__"])
-        self.namespace["__builtins__"] = builtins
         vars(builtins).update({"display": self.display.display, cells.SHELL: self._shell})
-        if restriction is not None:
-            from .restricted import restricted_builtins
-
-            self.namespace["__builtins__"] = restricted_builtins(
-                restriction["modules"], restriction["builtins"]
-            )
         self.after_import = AfterImport()
         self.after_import.add("matplotlib", _use_our_backend)
         self.after_import.add("multiprocessing", _prefer_fork)
         sys.meta_path.insert(0, self.after_import)
-        sys.argv = [""]
-        if settings["tools"]:
-            tools = __import__("host_tools")
-            self.namespace.update({name: getattr(tools, name) for name in tools.__all__})
-        if settings["namespace"] is not None:
-            self.namespace.update(_unpickle(settings["namespace"]))
-        sys.path.insert(0, "")
-        for name in settings["preload"]:
-            try:
-                import_module(name)
-            except (Exception, SystemExit) as error:
-                raise ValueError(f"preload cannot import {name}: {error!r}") from None
+        populate(self.namespace, settings)
 
     def serve(self) -> None:
         while (cell := self.channel.receive()) is not None:
@@ -93,10 +74,10 @@ class Runner:
                 continue
             self.builtins.apply_changes()
             shadowed = {name: os.environ.get(name) for name in cell["env"]}
-            _set_variables(cell["env"])
+            set_variables(cell["env"])
             value, error = self._run(cell["code"])
             self.builtins.undo_changes()
-            _set_variables(shadowed)
+            set_variables(shadowed)
             if not self.channel.is_ours():
                 _exit(0 if error is None else 1)
             self._reply(cell["id"], value, error)
@@ -153,7 +134,7 @@ class Runner:
         if value is None or not self.channel.is_ours():
             return None
         vars(builtins)["_"] = value
-        text = self._shorten(repr(value))
+        text = shorten(repr(value), self.max_text)
         self.display.last_value(value, text)
         return text
 
@@ -163,7 +144,7 @@ class Runner:
         described = (
             None
             if error is None
-            else {key: self._shorten(text) for key, text in cells.describe(error).items()}
+            else {key: shorten(text, self.max_text) for key, text in cells.describe(error).items()}
         )
         if error is not None:
             # Its frames would keep all the failed cell's locals alive.
@@ -187,14 +168,6 @@ class Runner:
             self._resume(warnings)
         self.channel.send("standby", after=after, pid=self.standby.pid)
 
-    def _shorten(self, text: str) -> str:
-        data = text.encode(errors="replace")
-        if len(data) <= self.max_text:
-            return text
-        kept = self.max_text // 2 - 32
-        head, tail = data[:kept].decode(errors="ignore"), data[-kept:].decode(errors="ignore")
-        return f"{head}\n[... {len(data) - 2 * kept} bytes left out ...]\n{tail}"
-
     def _send_result(self, bundle: Bundle) -> None:
         if not self.channel.is_ours():
             print(bundle.get("text/plain", ""))
@@ -208,24 +181,6 @@ class Runner:
         script = f'python() {{ "$0" "$@"; }}; {command}'
         if code := subprocess.call(["bash", "-c", script, sys.executable]):
             self.warnings.append(f"The line `!{command[:200]}` ended with exit code {code}.")
-
-
-def _set_variables(variables: dict[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-
-def _unpickle(encoded: str) -> dict[str, Any]:
-    import base64
-    import pickle
-
-    try:
-        return dict(pickle.loads(base64.b64decode(encoded)))
-    except Exception as error:
-        raise ValueError(f"namespace cannot be unpickled in the guest: {error!r}") from None
 
 
 def _use_our_backend(matplotlib: Any) -> None:

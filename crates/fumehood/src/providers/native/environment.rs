@@ -3,18 +3,14 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::super::{explicit, forwarded};
+use super::super::{explicit, forwarded_apart};
 use super::layer;
 use super::survey::{OWN, Survey};
 use crate::backend::Environment;
-use crate::{ForwardEnv, SandboxConfigData};
+use crate::SandboxConfigData;
 
 const SYSTEM_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
-
-/// These describe the caller's view of the machine, so they are forwarded only by name.
-const PLACES: [&str; 9] =
-    ["PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "PWD", "OLDPWD", "VIRTUAL_ENV", "XDG_RUNTIME_DIR"];
 
 /// Numeric libraries start a thread for each core of the machine unless these say otherwise.
 const THREAD_COUNTS: [&str; 5] = [
@@ -47,11 +43,7 @@ pub(super) fn build(config: &SandboxConfigData, survey: &Survey) -> Environment 
     }
 
     let is_default = |name: &str| ["LANG", "LANGUAGE", "TERM"].contains(&name) || name.starts_with("LC_");
-    let mut forwarded = forwarded(config, is_default);
-    if config.forward_env == Some(ForwardEnv::All(true)) {
-        forwarded.retain(|name, _| !PLACES.iter().any(|place| name == place));
-    }
-    env.extend(forwarded.into_iter().chain(explicit(config)));
+    env.extend(forwarded_apart(config, is_default).into_iter().chain(explicit(config)));
     env
 }
 

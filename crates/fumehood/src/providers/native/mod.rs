@@ -23,26 +23,31 @@ pub(super) use self::remedies::explain;
 use self::survey::{Survey, Workspace};
 use super::supervised::{self, Lease, Setup, Supervised};
 use super::{Capability, Provider, Started, describe_env};
-use crate::backend::Facts;
+use crate::backend::{Facts, Runner};
+use crate::discover::Python;
 use crate::{ByteSize, Enforced, Result, SandboxConfigData};
 
 pub(super) const NATIVE: Provider = Provider {
     name: "native",
-    isolation: "namespaces",
+    isolation: &["namespaces"],
     capabilities: &[
         Capability::Isolation,
         Capability::Grants,
+        Capability::HostFiles,
         Capability::Limits,
+        Capability::DiskLimit,
         Capability::Network,
         Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
         Capability::Snapshot,
+        // Last, since GraalPy lacks it.
         Capability::Fork,
     ],
     template: family::template,
     dry_run,
     start: |config, id| Box::pin(async move { start(&config, &id, None).await }),
+    ..Provider::PLAIN
 };
 
 fn dry_run(config: &SandboxConfigData) -> Result<String> {
@@ -72,10 +77,10 @@ async fn start(config: &SandboxConfigData, id: &str, template: Option<&Supervise
     // Imports leave caches there.
     let parent = template.map(|template| (template, vec![survey.home(), "/tmp".into()]));
     let (backend, report) =
-        Supervised::start(Setup { lease, plan: Some(plan), parts: parts(&survey), parent, source: None })
+        Supervised::start(Setup { lease, plan: Some(plan), bounds: None, parts: parts(&survey), parent, source: None })
             .await?;
+    let python = survey.python.clone().map(|python| if survey.has_layer { layer::prefix().join("bin/python") } else { python.executable });
     let facts = Facts {
-        enforced: enforced(config, &backend.cgroups, &report),
         workspace: survey.workspace().to_owned(),
         writable: survey.writable().chain([host_workspace.clone()]).collect(),
         host_workspace,
@@ -83,10 +88,9 @@ async fn start(config: &SandboxConfigData, id: &str, template: Option<&Supervise
         temp: survey::TEMP.into(),
         env: environment::build(config, &survey),
         memory: Some(ByteSize::new(survey.limits.memory)),
-        python: survey.python.map(|python| {
-            if survey.has_layer { layer::prefix().join("bin/python") } else { python.executable }
-        }),
+        runner: survey.python.as_ref().map_or(Runner::Full, Python::runner),
         warnings: survey.warnings,
+        ..Facts::new(enforced(config, &backend.cgroups, &report), python)
     };
     Ok((Box::new(backend), facts))
 }
@@ -111,7 +115,8 @@ fn parts(survey: &Survey) -> Vec<Part> {
 }
 
 fn enforced(config: &SandboxConfigData, cgroups: &Cgroups, report: &Report) -> Enforced {
-    let mut enforced = Enforced::baseline(config.timeout().duration().is_some());
+    let mut enforced = Enforced::baseline(config);
+    enforced.set("isolation", "namespaces");
     let asked = [("cpus", config.cpus.is_some()), ("max_disk", config.max_disk.is_some())];
     let asked = asked.into_iter().filter(|(_, asked)| *asked).map(|(name, _)| name);
     for name in ["filesystem", "network", "syscalls", "memory", "max_processes"].into_iter().chain(asked) {

@@ -5,11 +5,10 @@ use std::path::{Path, PathBuf};
 use fumehood_jail::plan::{Access, Entry, Limits, Node};
 
 use super::{git, system};
+use crate::config::DEFAULT_MEMORY;
 use crate::discover::{self, Footprint, Python, Traced, trace};
 use crate::{ByteSize, Error, Result, SandboxConfigData, state};
 
-const DEFAULT_MEMORY: ByteSize = ByteSize::mib(2048);
-const DEFAULT_PROCESSES: u32 = 512;
 pub(super) const GENERATED_WORKSPACE: &str = "/workspace";
 pub(super) const HOME: &str = "/home/user";
 /// Our own files in the guest. No grant can cover this.
@@ -281,7 +280,7 @@ fn limits(config: &SandboxConfigData) -> Result<Limits> {
         config.memory.map_or(DEFAULT_MEMORY.bytes().saturating_add(disk.unwrap_or(0)), ByteSize::bytes);
     Ok(Limits {
         memory,
-        processes: config.max_processes.unwrap_or(DEFAULT_PROCESSES).into(),
+        processes: config.process_limit().into(),
         cpus: config.cpus,
         // Killing a process frees no file, so files alone must never reach the memory limit.
         scratch: disk.map_or(memory / 2, |disk| disk.min(memory - (memory / 4).min(DEFAULT_MEMORY.bytes()))),

@@ -11,14 +11,13 @@ use fumehood_jail::{Failure, Stage};
 use serde::de::DeserializeOwned;
 
 use super::Supervised;
-use crate::backend::{Copies, Frozen, Nesting, Process};
+use crate::backend::{Copies, Frozen, Nesting, Nursery, Process};
 use crate::providers::{Started, native};
-use crate::{Error, Result};
+use crate::{Error, Result, snapshot};
 
 /// The warning for what a copy has left out.
 pub(in super::super) fn left_out(Unreadable { count, first }: &Unreadable) -> Option<String> {
-    let first = Path::new(first.as_ref()?).display();
-    Some(format!("{count} files that the guest cannot read were left out, such as {first}."))
+    Some(snapshot::left_out(*count, first.as_ref()?.as_ref()))
 }
 
 impl Supervised {
@@ -60,14 +59,16 @@ impl Copies for Supervised {
     async fn unpack(&self, archive: &File) -> Result<Vec<String>> {
         let placeless: Vec<String> =
             self.errand("restore a snapshot", &Request::Unpack(self.parts.clone()), archive).await?;
-        let warning = |part| {
-            format!(
-                "The snapshot's {part} folder was not restored, because this sandbox has none of its own."
-            )
-        };
-        Ok(placeless.into_iter().map(warning).collect())
+        Ok(placeless.iter().map(|part| snapshot::not_restored(part)).collect())
     }
 
+    fn nursery(&self) -> Option<&dyn Nursery> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Nursery for Supervised {
     async fn nest(&self, id: &str, nesting: Nesting<'_>) -> Result<Started> {
         native::nest(self, id, nesting).await
     }

@@ -3,17 +3,15 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
+use std::path::Path;
 
 use async_trait::async_trait;
 use fumehood_jail::protocol::{FileCall, FileReply, Request, Stat};
-use rustix::fs::FileType;
 use tokio::fs::File;
 
 use super::Supervised;
 use crate::backend::{Files, Opening, Reader, Writer};
-use crate::{FileInfo, FileKind};
+use crate::FileInfo;
 
 impl Supervised {
     async fn call(&self, path: &Path, call: FileCall) -> io::Result<(FileReply, Option<OwnedFd>)> {
@@ -93,24 +91,6 @@ impl Files for Supervised {
     }
 }
 
-fn describe(name: OsString, stat: Stat) -> FileInfo {
-    let kind = match FileType::from_raw_mode(stat.mode) {
-        FileType::RegularFile => FileKind::File,
-        FileType::Directory => FileKind::Dir,
-        FileType::Symlink => FileKind::Symlink,
-        _ => FileKind::Other,
-    };
-    let (seconds, nanoseconds) = stat.modified;
-    let since_epoch =
-        u64::try_from(seconds).map(|seconds| Duration::new(seconds, nanoseconds.min(999_999_999)));
-    let modified = UNIX_EPOCH.checked_add(since_epoch.unwrap_or_default()).unwrap_or(UNIX_EPOCH);
-    FileInfo {
-        name,
-        kind,
-        size: stat.size,
-        identity: stat.identity,
-        mode: stat.mode & 0o7777,
-        modified,
-        target: stat.target.map(PathBuf::from),
-    }
+fn describe(name: OsString, Stat { mode, size, identity, modified, target }: Stat) -> FileInfo {
+    FileInfo::new(name, mode, size, identity, modified, target)
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use fumehood_jail::plan::Limits;
 use fumehood_jail::protocol::{Launch, Launched, Ready, Report, Request};
 use fumehood_jail::{Cgroups, Plan, wire};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -44,7 +45,7 @@ impl Init {
     /// Also gives a first socket.
     pub(super) async fn start(
         lease: Lease,
-        plan: Option<Plan>,
+        (plan, bounds): (Option<Plan>, Option<Limits>),
         parent: Option<(Arc<Self>, Vec<OsString>)>,
         source: Option<&File>,
     ) -> Result<(Self, Report, Option<OwnedFd>)> {
@@ -59,7 +60,7 @@ impl Init {
             None => None,
         };
         let (confined, launch) =
-            (plan.is_some(), Launch { record: lease.record().to_owned(), plan, inherit });
+            (plan.is_some(), Launch { record: lease.record().to_owned(), plan, bounds, inherit });
         let control = with_launcher(move |launcher| launcher.launch(&launch, link.as_ref()))?;
         let control = Arc::new(Socket::new(control).map_err(lost)?);
         let pidfd = |fds: &mut dyn Iterator<Item = OwnedFd>| {

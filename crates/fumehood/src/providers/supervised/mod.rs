@@ -17,8 +17,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use async_trait::async_trait;
 use fumehood_jail::protocol::{self, Gauges, Part, Report, Request, Streams};
 use fumehood_jail::{Cgroups, Failure, Launcher, Plan, Stage, wire};
+use fumehood_proxy::Listener;
 use serde::de::DeserializeOwned;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpSocket, TcpStream};
 
 pub(super) use self::copies::left_out;
 use self::init::Init;
@@ -51,6 +52,8 @@ pub fn fork_launcher() {
 pub(super) struct Setup<'a> {
     pub(super) lease: Lease,
     pub(super) plan: Option<Plan>,
+    /// Without a plan: the limits to put on it, as far as cgroups can be had.
+    pub(super) bounds: Option<fumehood_jail::plan::Limits>,
     /// The folders that a snapshot holds.
     pub(super) parts: Vec<Part>,
     /// The sandbox to nest it in, and the folders to copy from there.
@@ -73,7 +76,7 @@ pub(super) struct Supervised {
 
 impl Supervised {
     pub(super) async fn start(
-        Setup { lease, plan, parts, parent, source }: Setup<'_>,
+        Setup { lease, plan, bounds, parts, parent, source }: Setup<'_>,
     ) -> Result<(Self, Report)> {
         let nested = |(parent, folders): (&Self, Vec<PathBuf>)| {
             parent
@@ -81,7 +84,7 @@ impl Supervised {
                 .map(|init| (init, folders.into_iter().map(Into::into).collect()))
         };
         let (init, report, socket) =
-            Init::start(lease, plan.clone(), parent.map(nested).transpose()?, source).await?;
+            Init::start(lease, (plan.clone(), bounds), parent.map(nested).transpose()?, source).await?;
         let (cgroups, control, first_socket) =
             (init.cgroups.clone(), init.control.clone(), Mutex::new(socket));
         let (init, has_run, ended) = (Mutex::new(Some(Arc::new(init))), false.into(), OnceLock::new());
@@ -195,11 +198,11 @@ impl Backend for Supervised {
         self
     }
 
-    async fn listen(&self, port: u16) -> Result<TcpListener> {
+    async fn listen(&self, port: u16) -> Result<Listener> {
         let step = format!("listen on port {port} in the sandbox");
         let socket = self.tcp_socket(&step, false).await?;
         let listening = socket.bind((Ipv4Addr::LOCALHOST, port).into()).and_then(|()| socket.listen(1024));
-        listening
+        listening.map(Listener::from)
             .map_err(|error| Error::config(step, error, "use a port that nothing in the sandbox has taken"))
     }
 

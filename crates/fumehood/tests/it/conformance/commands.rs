@@ -2,10 +2,10 @@ use std::sync::{Arc, Mutex};
 
 use fumehood::{ByteSize, Capability, ErrorKind, Limit, Stdio, Stream};
 
-use super::Subject;
+use super::{Subject, is_running, until};
 use crate::support::{Folder, SECOND, Sleeper, ok, py, refusal, sh, start, stdout};
 
-pub(super) async fn streams_and_exit_codes_are_reported(subject: Subject) {
+pub(crate) async fn streams_and_exit_codes_are_reported(subject: Subject) {
     let sandbox = subject.start().await;
     let output = sh(&sandbox, r"printf 'out\xff'; echo err >&2; exit 124").await;
     assert_eq!(
@@ -16,7 +16,7 @@ pub(super) async fn streams_and_exit_codes_are_reported(subject: Subject) {
         (output.status.code(), output.limit, output.state, output.success()),
         (Some(124), None, None, false)
     );
-    assert_eq!(output.metadata.provider, subject.0);
+    assert_eq!(output.metadata.provider, subject.config().data().provider());
 
     let killed = sh(&sandbox, "kill -TERM $$").await.status;
     assert_eq!((killed.exit_code(), killed.signal(), killed.code()), (143, Some(15), None));
@@ -28,7 +28,7 @@ pub(super) async fn streams_and_exit_codes_are_reported(subject: Subject) {
     assert!(sandbox.command("true").status().await.unwrap().success());
 }
 
-pub(super) async fn arguments_variables_and_directory_arrive_exactly(subject: Subject) {
+pub(crate) async fn arguments_variables_and_directory_arrive_exactly(subject: Subject) {
     let sandbox = start(subject.config().env("A", "sandbox").env("B", "sandbox")).await;
     sandbox.create_dir("a b").await.unwrap();
     let command =
@@ -45,13 +45,13 @@ pub(super) async fn arguments_variables_and_directory_arrive_exactly(subject: Su
     }
 }
 
-pub(super) async fn stdin_is_at_end_of_file_unless_given(subject: Subject) {
+pub(crate) async fn stdin_is_at_end_of_file_unless_given(subject: Subject) {
     let sandbox = subject.start().await;
     assert_eq!(ok(&sandbox, "cat; echo end").await, "end");
     assert_eq!(stdout(&sandbox.command("cat").input("given").output().await.unwrap()), "given");
 }
 
-pub(super) async fn large_scripts_arguments_and_input_work(subject: Subject) {
+pub(crate) async fn large_scripts_arguments_and_input_work(subject: Subject) {
     let (sandbox, padding) = (subject.start().await, "x".repeat(300_000));
     assert_eq!(ok(&sandbox, &format!("v={padding}; echo ${{#v}}")).await, "300000");
     assert_eq!(py(&sandbox, &format!("\u{feff}v = '{padding}'\r\nprint(len(v))\r\n")).await, "300000");
@@ -62,56 +62,52 @@ pub(super) async fn large_scripts_arguments_and_input_work(subject: Subject) {
     assert!(sandbox.command("true").input(vec![0; 50 << 20]).output().await.unwrap().success());
 }
 
-pub(super) async fn a_call_returns_though_a_background_child_holds_the_pipe(subject: Subject) {
+pub(crate) async fn a_call_returns_though_a_background_child_holds_the_pipe(subject: Subject) {
     let (sandbox, sleeper) = (subject.start().await, Sleeper::new());
     let chatty = "(until test -e go; do sleep 0.01; done; head -c 300000 /dev/zero && touch wrote) &";
     assert_eq!(ok(&sandbox, &format!("{sleeper} & {chatty} echo started")).await, "started");
-    sleeper.starts();
+    until(&sandbox, &sleeper, true).await;
     // It can still write, and a later command can end it.
     ok(&sandbox, "touch go; until test -e wrote; do sleep 0.01; done").await;
     let pid = ok(&sandbox, "sleep 100 & echo $!").await;
     ok(&sandbox, &format!("kill {pid}")).await;
 }
 
-pub(super) async fn a_timeout_ends_the_whole_tree_and_keeps_the_output(subject: Subject) {
+pub(crate) async fn a_timeout_ends_the_whole_tree_and_keeps_the_output(subject: Subject) {
     let (sandbox, escapee, bystander) = (subject.start().await, Sleeper::new(), Sleeper::new());
     ok(&sandbox, &format!("{bystander} &")).await;
     let script = format!("trap '' TERM INT; (setsid env -i {escapee} &); echo so far; sleep 100");
     let mut child = sandbox.shell(script).timeout(2 * SECOND).spawn().await.unwrap();
-    escapee.starts();
+    until(&sandbox, &escapee, true).await;
 
     let output = child.wait().await.unwrap();
 
     assert_eq!((output.limit, &*output.stdout_text()), (Some(Limit::Timeout), "so far\n"));
-    escapee.ends();
-    assert!(bystander.is_running());
+    until(&sandbox, &escapee, false).await;
+    assert!(is_running(&sandbox, &bystander).await);
 }
 
-pub(super) async fn a_cancelled_call_ends_the_whole_tree(subject: Subject) {
+pub(crate) async fn a_cancelled_call_ends_the_whole_tree(subject: Subject) {
     let (sandbox, escapee) = (subject.start().await, Sleeper::new());
     let call = sandbox.shell(format!("(setsid {escapee} &); sleep 100")).output();
-    let started = async {
-        while !escapee.is_running() {
-            tokio::time::sleep(SECOND / 100).await;
-        }
-    };
+    let started = until(&sandbox, &escapee, true);
     tokio::select! {
         output = call => panic!("it ended by itself: {output:?}"),
         () = started => {}
     }
-    escapee.ends();
+    until(&sandbox, &escapee, false).await;
 }
 
-pub(super) async fn a_timeout_fires_while_nobody_reads(subject: Subject) {
+pub(crate) async fn a_timeout_fires_while_nobody_reads(subject: Subject) {
     let (sandbox, sleeper) = (subject.start().await, Sleeper::new());
     let script = format!("{sleeper} & head -c 100000000 /dev/zero");
     let mut child = sandbox.shell(script).timeout(2 * SECOND).spawn().await.unwrap();
-    sleeper.starts();
-    sleeper.ends();
+    until(&sandbox, &sleeper, true).await;
+    until(&sandbox, &sleeper, false).await;
     assert_eq!(child.wait().await.unwrap().limit, Some(Limit::Timeout));
 }
 
-pub(super) async fn output_keeps_its_head_and_tail(subject: Subject) {
+pub(crate) async fn output_keeps_its_head_and_tail(subject: Subject) {
     let sandbox = start(subject.config().max_output(ByteSize::new(10))).await;
     let output =
         sh(&sandbox, "printf start; head -c 5000000 /dev/zero; printf error; printf short >&2").await;
@@ -119,7 +115,7 @@ pub(super) async fn output_keeps_its_head_and_tail(subject: Subject) {
     assert_eq!((output.truncated.stdout, output.truncated.stderr, output.success()), (5_000_000, 0, true));
 }
 
-pub(super) async fn output_streams_while_the_command_runs(subject: Subject) {
+pub(crate) async fn output_streams_while_the_command_runs(subject: Subject) {
     let sandbox = subject.start().await;
     let mut child =
         sandbox.shell("echo ready >&2; read x; echo got $x; cat").stdin(Stdio::Piped).spawn().await.unwrap();
@@ -135,7 +131,7 @@ pub(super) async fn output_streams_while_the_command_runs(subject: Subject) {
     assert_eq!((killed.status.signal(), killed.limit), (Some(9), None));
 }
 
-pub(super) async fn a_terminal_has_a_size_and_job_control(subject: Subject) {
+pub(crate) async fn a_terminal_has_a_size_and_job_control(subject: Subject) {
     assert!(subject.can(Capability::Terminal));
     let (sandbox, sleeper) = (subject.start().await, Sleeper::new());
     let mut child =
@@ -153,37 +149,39 @@ pub(super) async fn a_terminal_has_a_size_and_job_control(subject: Subject) {
     handle.resize(40, 120);
     keys.write(format!("stty size; {sleeper}\n")).await.unwrap();
     expect("40 120").await;
-    sleeper.starts();
+    until(&sandbox, &sleeper, true).await;
     keys.write("\x1a").await.unwrap();
     expect("Stopped").await;
     keys.write("kill %1\n").await.unwrap();
-    sleeper.ends();
+    until(&sandbox, &sleeper, false).await;
     keys.write(format!("{sleeper}\n")).await.unwrap();
-    sleeper.starts();
+    until(&sandbox, &sleeper, true).await;
     keys.write("\x03").await.unwrap();
-    sleeper.ends();
+    until(&sandbox, &sleeper, false).await;
     keys.write("exit 7\n").await.unwrap();
     assert_eq!(child.wait().await.unwrap().status.code(), Some(7));
 }
 
-pub(super) async fn a_sandbox_outlives_the_thread_that_made_it(subject: Subject) {
+pub(crate) async fn a_sandbox_outlives_the_thread_that_made_it(subject: Subject) {
     let make =
         move || tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(subject.start());
     let sandbox = std::thread::spawn(make).join().unwrap();
     assert_eq!(ok(&sandbox, "sleep 0.1; echo alive").await, "alive");
 }
 
-pub(super) async fn dropping_ends_every_process_and_removes_the_workspace(subject: Subject) {
+pub(crate) async fn dropping_ends_every_process_and_removes_the_workspace(subject: Subject) {
     let (sandbox, sleeper) = (subject.start().await, Sleeper::new());
     ok(&sandbox, &format!("mkdir -p a/b; chmod 0 a; (setsid {sleeper} &)")).await;
-    sleeper.starts();
-    let workspace = sandbox.working_dir().to_owned();
-    assert!(workspace.join("a").exists());
+    until(&sandbox, &sleeper, true).await;
+    let (workspace, again) = (sandbox.working_dir().to_owned(), subject.config().attach(sandbox.id()));
+    assert_eq!(workspace.join("a").exists(), subject.can(Capability::HostFiles));
     drop(sandbox);
     assert!(!sleeper.is_running() && !workspace.exists());
+    let expected = if subject.can(Capability::Attach) { ErrorKind::Closed } else { ErrorKind::Config };
+    assert_eq!(refusal(again).await.kind(), expected);
 }
 
-pub(super) async fn a_destroyed_sandbox_says_so(subject: Subject) {
+pub(crate) async fn a_destroyed_sandbox_says_so(subject: Subject) {
     let sandbox = subject.start().await;
     let mut child = sandbox.command("sleep").arg("100").spawn().await.unwrap();
     sandbox.destroy().await.unwrap();
@@ -197,7 +195,7 @@ pub(super) async fn a_destroyed_sandbox_says_so(subject: Subject) {
     assert_eq!(errors.map(|error| error.kind()), [ErrorKind::Closed; 4]);
 }
 
-pub(super) async fn the_transcript_has_command_output_and_trailer(subject: Subject) {
+pub(crate) async fn the_transcript_has_command_output_and_trailer(subject: Subject) {
     let (folder, heard) = (Folder::new(), Arc::new(Mutex::new(String::new())));
     let listener = heard.clone();
     let config = subject.config().transcript(folder.join("log")).max_output(ByteSize::new(30));
@@ -223,25 +221,30 @@ pub(super) async fn the_transcript_has_command_output_and_trailer(subject: Subje
     assert_eq!(*heard.lock().unwrap(), expected);
 }
 
-pub(super) async fn a_policy_is_enforced_or_refused(subject: Subject) {
+pub(crate) async fn a_policy_is_enforced_or_refused(subject: Subject) {
     let (folder, config) = (Folder::new(), || subject.config());
     let asked = [
         (Capability::Limits, "memory", config().memory(ByteSize::mib(256))),
         (Capability::Limits, "cpus", config().cpus(1.0)),
         (Capability::Limits, "max_processes", config().max_processes(64)),
-        (Capability::Limits, "max_disk", config().max_disk(ByteSize::mib(8))),
+        (Capability::DiskLimit, "max_disk", config().max_disk(ByteSize::mib(8))),
         (Capability::Grants, "filesystem", config().read(folder.path())),
         (Capability::Grants, "filesystem", config().write(folder.path())),
         (Capability::Grants, "filesystem", config().hide(folder.path())),
-        (Capability::Network, "network", config().allow_hosts([])),
-        (Capability::Isolation, "isolation", config().isolation("namespaces")),
+        (Capability::Isolation, "network", config().allow_hosts([])),
+        (Capability::Network, "network", config().allow_hosts(["example.com".parse().unwrap()])),
     ];
     for (capability, name, builder) in asked {
         if subject.can(capability) {
             assert_ne!(start(builder).await.enforced().get(name), "none", "{name}");
         } else {
             assert_eq!(refusal(builder).await.kind(), ErrorKind::Unsupported, "{name}");
-            assert_eq!(subject.start().await.enforced().get(name), "none", "{name}");
         }
     }
+    let sandbox = subject.start().await;
+    let isolation = sandbox.enforced().get("isolation");
+    assert_eq!(isolation != "none", subject.can(Capability::Isolation));
+    assert_eq!(start(config().isolation(isolation)).await.enforced(), sandbox.enforced());
+    let other = if isolation == "none" { "namespaces" } else { "none" };
+    assert_eq!(refusal(config().isolation(other)).await.kind(), ErrorKind::Unsupported);
 }

@@ -4,16 +4,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use fumehood::{Error, FileKind};
+use fumehood::{Capability, Error, FileKind};
 
 use super::Subject;
-use crate::support::{Folder, ok, start};
+use crate::support::{Folder, ok, refusal, start};
 
 fn kind(error: Error) -> ErrorKind {
     error.io_error().unwrap().kind()
 }
 
-pub(super) async fn contents_and_names_round_trip(subject: Subject) {
+pub(crate) async fn contents_and_names_round_trip(subject: Subject) {
     let sandbox = subject.start().await;
     let large: Vec<u8> = (0..=250).cycle().take(251).collect::<Vec<_>>().repeat((50 << 20) / 251 + 1);
     let files: [(&[u8], &[u8]); 4] =
@@ -28,7 +28,7 @@ pub(super) async fn contents_and_names_round_trip(subject: Subject) {
     assert_eq!(ok(&sandbox, "echo er >> large; cat large").await, "shorter");
 }
 
-pub(super) async fn list_stat_rename_and_remove(subject: Subject) {
+pub(crate) async fn list_stat_rename_and_remove(subject: Subject) {
     let sandbox = subject.start().await;
     ok(&sandbox, "mkdir -p d/many kept; printf abc > d/f; chmod 640 d/f; ln -s ../kept d/l; touch kept/x d/many/{1..700}").await;
     let listed = sandbox.list_dir("d").await.unwrap();
@@ -44,7 +44,7 @@ pub(super) async fn list_stat_rename_and_remove(subject: Subject) {
     assert_eq!(ok(&sandbox, "echo * kept/*").await, "g kept kept/x");
 }
 
-pub(super) async fn failures_are_the_systems_own(subject: Subject) {
+pub(crate) async fn failures_are_the_systems_own(subject: Subject) {
     let sandbox = subject.start().await;
     sandbox.write_file("d/f", "").await.unwrap();
     let missing = sandbox.read_file("gone").await.unwrap_err();
@@ -62,7 +62,7 @@ pub(super) async fn failures_are_the_systems_own(subject: Subject) {
     assert!(sandbox.stat("d/f").await.is_ok());
 }
 
-pub(super) async fn a_fifo_or_device_never_hangs(subject: Subject) {
+pub(crate) async fn a_fifo_or_device_never_hangs(subject: Subject) {
     let (sandbox, host) = (subject.start().await, Folder::new());
     ok(&sandbox, "mkfifo fifo; ln -s /dev/zero zero").await;
     for name in ["fifo", "zero"] {
@@ -76,7 +76,7 @@ pub(super) async fn a_fifo_or_device_never_hangs(subject: Subject) {
     assert_eq!(sandbox.download(".", host.join("all")).await.unwrap().skipped.len(), 2);
 }
 
-pub(super) async fn folders_round_trip_with_modes_and_links(subject: Subject) {
+pub(crate) async fn folders_round_trip_with_modes_and_links(subject: Subject) {
     let (sandbox, host) = (subject.start().await, Folder::new());
     let program = host.file("in/bin/run me", "#!/bin/sh\necho ran");
     std::fs::set_permissions(program, std::fs::Permissions::from_mode(0o755)).unwrap();
@@ -97,7 +97,7 @@ pub(super) async fn folders_round_trip_with_modes_and_links(subject: Subject) {
     assert_eq!(host.read("two"), "1");
 }
 
-pub(super) async fn a_download_never_follows_or_plants_a_link(subject: Subject) {
+pub(crate) async fn a_download_never_follows_or_plants_a_link(subject: Subject) {
     let (sandbox, host) = (subject.start().await, Folder::new());
     let victim = host.file("victim/f", "safe");
     ok(&sandbox, &format!("mkdir -p a b/sub; ln -s {victim:?} a/out; ln -s ../.. a/up; echo x > b/sub/f"))
@@ -115,18 +115,35 @@ pub(super) async fn a_download_never_follows_or_plants_a_link(subject: Subject) 
     assert_eq!(host.read("victim/f"), "x\n");
 }
 
-pub(super) async fn a_huge_file_is_refused_at_once(subject: Subject) {
+pub(crate) async fn a_huge_file_is_refused_at_once(subject: Subject) {
     let (sandbox, host) = (subject.start().await, Folder::new());
     ok(&sandbox, "truncate -s 257M large; truncate -s 17G huge").await;
     assert_eq!(kind(sandbox.read_file("large").await.unwrap_err()), ErrorKind::FileTooLarge);
     assert_eq!(kind(sandbox.download("huge", host.join("huge")).await.unwrap_err()), ErrorKind::FileTooLarge);
 }
 
-pub(super) async fn uploading_a_file_onto_itself_keeps_it(subject: Subject) {
+pub(crate) async fn uploading_a_file_onto_itself_keeps_it(subject: Subject) {
     let host = Folder::new();
+    if !subject.can(Capability::HostFiles) {
+        return assert_eq!(refusal(subject.config().workspace(host.path())).await.kind(), fumehood::ErrorKind::Unsupported);
+    }
     let sandbox = start(subject.config().workspace(host.path())).await;
     sandbox.upload(host.file("data", "precious"), "data").await.unwrap();
     sandbox.download("data", host.join("data")).await.unwrap();
     assert_eq!(sandbox.upload(host.path(), "inner").await.unwrap().files, 1);
     assert_eq!(host.read("data"), "precious");
+}
+
+/// The format is the same everywhere, so one provider's snapshot starts another's sandbox.
+pub(crate) async fn a_snapshot_restores_every_kind_of_file(subject: Subject) {
+    let sandbox = subject.start().await;
+    let make = "mkdir -p d/e; seq 100000 > d/f; truncate -s 1M d/holes; ln d/f hard; ln -s d/f soft; mkfifo fifo; chmod 750 d/f; touch -d @1000000 d/f d; chmod 555 d/e";
+    let look = "stat -c '%n %F %a' d d/* hard soft fifo; stat -c '%Y' d d/f; cksum d/f d/holes; readlink soft; test d/f -ef hard";
+    let expected = ok(&sandbox, &format!("{make}; {look}")).await;
+    let first = sandbox.snapshot().await.unwrap();
+    let elsewhere = start(crate::support::config().snapshot(first.id())).await;
+    let second = elsewhere.snapshot().await.unwrap();
+    let back = start(subject.config().snapshot(second.id())).await;
+    assert_eq!([ok(&elsewhere, look).await, ok(&back, look).await], [&*expected; 2]);
+    first.delete().and(second.delete()).unwrap();
 }

@@ -2,6 +2,7 @@ use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 
 use fumehood::{Capability, CustomPolicy, DenyAll, DomainRequest, ErrorKind, HostTool, Limit, Sandbox};
+use tokio::io::AsyncWriteExt;
 
 use super::Subject;
 use crate::support::{SECOND, eventually, ok, py, sh, start, value};
@@ -12,7 +13,7 @@ struct Repeat {
     times: usize,
 }
 
-pub(super) async fn a_host_tool_is_a_function_and_a_command(subject: Subject) {
+pub(crate) async fn a_host_tool_is_a_function_and_a_command(subject: Subject) {
     let add = HostTool::new("add", async |(a, b): (i64, i64)| a.checked_add(b).ok_or("too large"));
     let repeat = HostTool::new("repeat", async |Repeat { text, times }| Ok::<_, String>(text.repeat(times)));
     let sandbox =
@@ -44,7 +45,7 @@ pub(super) async fn a_host_tool_is_a_function_and_a_command(subject: Subject) {
     );
 }
 
-pub(super) async fn a_host_tool_does_not_outlast_the_timeout(subject: Subject) {
+pub(crate) async fn a_host_tool_does_not_outlast_the_timeout(subject: Subject) {
     let blocking = HostTool::new("block", async |()| {
         std::thread::sleep(20 * SECOND);
         Ok::<_, String>(())
@@ -54,7 +55,7 @@ pub(super) async fn a_host_tool_does_not_outlast_the_timeout(subject: Subject) {
     assert_eq!(value(&sandbox, "1").await, "1");
 }
 
-pub(super) async fn an_exposed_port_reaches_the_guest_until_the_end(subject: Subject) {
+pub(crate) async fn an_exposed_port_reaches_the_guest_until_the_end(subject: Subject) {
     let sandbox = subject.start().await;
     let server = "import socket\ns = socket.create_server(('127.0.0.1', 0))\nprint(s.getsockname()[1], end='')\ns.accept()[0].send(b'hi')";
     let mut child = sandbox.python_script("server.py", server).unwrap().spawn().await.unwrap();
@@ -66,7 +67,7 @@ pub(super) async fn an_exposed_port_reaches_the_guest_until_the_end(subject: Sub
     eventually("the port is free", || TcpListener::bind(address).is_ok());
 }
 
-pub(super) async fn a_custom_policy_is_enforced_or_refused(subject: Subject) {
+pub(crate) async fn a_custom_policy_is_enforced_or_refused(subject: Subject) {
     let (asked, mut heard) = tokio::sync::mpsc::unbounded_channel();
     let policy = CustomPolicy::new(move |request: DomainRequest| {
         asked.send(format!("{}:{}", request.host(), request.port())).unwrap();
@@ -92,4 +93,21 @@ pub(super) async fn a_custom_policy_is_enforced_or_refused(subject: Subject) {
         (heard.recv().await.unwrap(), &*output.denied[0].reason),
         ("a.invalid:443".to_owned(), "the network policy refused it")
     );
+}
+
+pub(crate) async fn only_an_allowed_port_is_reached(subject: Subject) {
+    let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = server.local_addr().unwrap().port();
+    tokio::spawn(fumehood_proxy::serve_connections(server, 8, async |mut stream| {
+        tokio::io::AsyncReadExt::read(&mut stream, &mut [0; 4096]).await?;
+        stream.write_all(&[&b"HTTP/1.0 200 OK\r\n\r\n"[..], &[b'x'; 3 << 20]].concat()).await
+    }));
+    let fetch = format!("curl -sf http://127.0.0.1:{port} | wc -c");
+    let unasked = if subject.can(Capability::Isolation) { "0" } else { "3145728" };
+    assert_eq!(ok(&subject.start().await, &fetch).await, unasked);
+    let allowed = subject.config().allow_hosts([format!("127.0.0.1:{port}").parse().unwrap()]);
+    match subject.can(Capability::Network) {
+        true => assert_eq!(ok(&start(allowed).await, &fetch).await, "3145728"),
+        false => assert_eq!(allowed.build().unwrap_err().kind(), ErrorKind::Unsupported),
+    }
 }

@@ -1,0 +1,155 @@
+//! What a Docker container and a Pod share: their layout, their limits, and the check from inside.
+
+use serde::Deserialize;
+
+use super::remote::python_command;
+use super::{Capability, describe_env};
+use crate::backend::Facts;
+use crate::{ByteSize, Error, Result, SandboxConfigData};
+
+pub(super) const WORKSPACE: &str = "/workspace";
+const HOME: &str = "/home/user";
+/// The rest of the image is read-only.
+pub(super) const WRITABLE: [&str; 3] = [WORKSPACE, HOME, "/tmp"];
+pub(super) const ENVIRONMENT: [(&str, &str); 6] = [
+    ("HOME", HOME),
+    ("USER", "user"),
+    ("LOGNAME", "user"),
+    // Those folders are root's, and git would refuse a repository at the top of one.
+    ("GIT_CONFIG_COUNT", "1"),
+    ("GIT_CONFIG_KEY_0", "safe.directory"),
+    ("GIT_CONFIG_VALUE_0", "*"),
+];
+pub(super) const ISOLATION: &[&str] = &["container", "gvisor"];
+pub(super) const CAPABILITIES: [Capability; 9] = [
+    Capability::Isolation,
+    Capability::Limits,
+    Capability::Network,
+    Capability::Terminal,
+    Capability::KeepsState,
+    Capability::FullPython,
+    Capability::Snapshot,
+    Capability::Attach,
+    // Last, since Docker lacks it.
+    Capability::Lasting,
+];
+
+pub(super) fn default_image() -> String {
+    "python:3.13-slim".into()
+}
+
+/// `argument` is `listen`, or else the limit on processes.
+pub(super) fn anchor_command(config: &SandboxConfigData, argument: String) -> Vec<String> {
+    python_command(config, include_str!("anchor.py")).into_iter().chain([argument]).collect()
+}
+
+/// With the anchor and the agent, which count too.
+pub(super) fn processes(config: &SandboxConfigData) -> u32 {
+    config.process_limit() + 2
+}
+
+pub(super) fn describe(config: &SandboxConfigData, request: &impl serde::Serialize) -> String {
+    let mut request = serde_json::to_value(request).unwrap_or_default();
+    for command in ["/Entrypoint/4", "/spec/containers/0/command/4"] {
+        request.pointer_mut(command).into_iter().for_each(|program| *program = "(waits until the end)".into());
+    }
+    format!("request: {request:#}\n{}", describe_env(&super::remote::environment(config), config))
+}
+
+/// What the agent finds in force. A limit is `None` where its cgroup is out of sight.
+#[derive(Deserialize)]
+pub(super) struct Confinement {
+    pub(super) is_gvisor: bool,
+    is_privileged: bool,
+    has_seccomp: bool,
+    pub(super) limits_memory: Option<bool>,
+    pub(super) limits_cpus: Option<bool>,
+    pub(super) limits_processes: Option<bool>,
+}
+
+/// What the engine was asked for, and says that it can do.
+pub(super) struct Terms<'a> {
+    pub(super) runtime: Option<&'a str>,
+    pub(super) memory: Option<ByteSize>,
+    pub(super) cpus: Option<f64>,
+    pub(super) processes: Option<u32>,
+}
+
+impl Confinement {
+    /// An engine may drop a setting without a word, so what it was asked is checked against what is found.
+    pub(super) fn confirm(&self, config: &SandboxConfigData, terms: &Terms<'_>, facts: &mut Facts) -> Result<()> {
+        if self.is_privileged {
+            let hint = "see what changes the engine makes to its containers";
+            return Err(Error::unsupported("confine the container", "it runs as root or with capabilities", hint));
+        }
+        let means_gvisor = |name: &&str| name.contains("runsc") || name.contains("gvisor");
+        if let Some(runtime) = terms.runtime.filter(means_gvisor).filter(|_| !self.is_gvisor) {
+            let cause = "the engine took the request, but the container does not run under gVisor";
+            let hint = "register runsc with the engine; Podman ignores the request, so make it the default runtime there";
+            return Err(Error::unsupported(format_args!("use the runtime {runtime:?}"), cause, hint));
+        }
+        let enforced = &mut facts.enforced;
+        enforced.set("isolation", if self.is_gvisor { "gvisor" } else { "container" });
+        enforced.set("filesystem", "kernel");
+        enforced.set("network", "kernel");
+        match self.has_seccomp || self.is_gvisor {
+            true => enforced.set("syscalls", "kernel"),
+            false => enforced.fall_short("syscalls", "the container has no seccomp filter", "give the engine its default profile"),
+        }
+        let bytes = |size: Option<ByteSize>| size.map(|size| size.bytes() as f64);
+        let asked_processes = config.max_processes.map(|_| processes(config).into());
+        let limits = [
+            ("memory", bytes(config.memory), bytes(terms.memory), self.limits_memory),
+            ("cpus", config.cpus, terms.cpus, self.limits_cpus),
+            ("max_processes", asked_processes, terms.processes.map(f64::from), self.limits_processes),
+        ];
+        let (cause, hint) = ("the container has no such limit", "a rootless engine needs cgroup v2, and gVisor counts no processes");
+        for (name, asked, given, is_found) in limits {
+            let refuse = |cause, hint| Err(Error::unsupported(format_args!("enforce {name}"), cause, hint));
+            match (asked, given.filter(|_| is_found != Some(false))) {
+                (Some(asked), Some(given)) if given > asked * 1.001 => {
+                    return refuse("the container was started with a higher limit", "leave it out, or start a new sandbox");
+                }
+                (_, Some(_)) => enforced.set(name, "kernel"),
+                (Some(_), None) => return refuse(cause, hint),
+                (None, None) if name != "cpus" => enforced.fall_short(name, cause, hint),
+                (None, None) => {}
+            }
+        }
+        facts.memory = terms.memory.filter(|_| enforced.get("memory") == "kernel");
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Enforced, SandboxConfig};
+
+    const SOUND: Confinement = Confinement {
+        is_gvisor: false,
+        is_privileged: false,
+        has_seccomp: true,
+        limits_memory: Some(true),
+        limits_cpus: None,
+        limits_processes: Some(true),
+    };
+
+    fn confirm(found: Confinement, memory: Option<ByteSize>) -> Result<Enforced> {
+        let config = SandboxConfigData { memory, ..SandboxConfig::default().data };
+        let terms = Terms { runtime: None, memory: Some(ByteSize::mib(64)), cpus: None, processes: Some(9) };
+        let mut facts = Facts::new(Enforced::baseline(&config), Ok("python".into()));
+        found.confirm(&config, &terms, &mut facts).map(|()| facts.enforced)
+    }
+
+    #[test]
+    fn a_limit_that_the_engine_dropped_is_refused_if_asked_for_and_else_reported() {
+        let (asked, dropped) = (Some(ByteSize::mib(64)), || Confinement { limits_memory: Some(false), ..SOUND });
+        assert_eq!(confirm(SOUND, asked).unwrap().get("memory"), "kernel");
+        assert_eq!(confirm(dropped(), asked).unwrap_err().step(), "enforce memory");
+        assert!(confirm(SOUND, Some(ByteSize::mib(32))).unwrap_err().cause().contains("higher"));
+        let weaker = confirm(dropped(), None).unwrap();
+        assert_eq!((weaker.get("memory"), &*weaker.shortfalls()[0].name), ("none", "memory"));
+        assert!(confirm(Confinement { is_privileged: true, ..SOUND }, None).is_err());
+    }
+}

@@ -1,0 +1,231 @@
+//! `daytona`: one bounded sandbox of Daytona's, through its v2 API.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use reqwest::{Method, RequestBuilder, Response, StatusCode};
+use serde_json::{Value, json};
+use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
+use tokio_util::io::StreamReader;
+
+use super::remote::{self, Input, Place, Remote, Transport};
+use super::vendor::{self, Failure, Rules, Session, Vendor, unless_gone, variable};
+use super::{Provider, Started};
+use crate::runtime::lock;
+use crate::{Chunk, Error, Result, SandboxConfigData, Stream};
+
+pub(super) const DAYTONA: Provider = Provider {
+    name: "daytona",
+    isolation: &["remote"],
+    capabilities: vendor::CAPABILITIES,
+    choose: |config| Session::of(config).map(|_| None),
+    dry_run: |config| Ok(vendor::describe(config, &request(config, &Session::of(config)?, "(generated)")?)),
+    probe: |_| Box::pin(async { Vendor::new(&RULES).map(|_| format!("a key for {}", api_url())) }),
+    start: |config, id| Box::pin(remote::see_through(start(config, id))),
+    ..Provider::PLAIN
+};
+
+const RULES: Rules = Rules {
+    name: "Daytona",
+    key_variable: "DAYTONA_API_KEY",
+    may_retry: |status, body| status == 503 || (status == 429 && body["code"] != "LIMIT_EXCEEDED"),
+    pause: Duration::from_secs(1),
+};
+const START: Duration = Duration::from_secs(300);
+/// How often in a row the output is asked for again without any coming.
+const RESUMPTIONS: u32 = 5;
+
+fn api_url() -> String {
+    variable("DAYTONA_V2_API_URL").map_or("https://api.daytona.com".into(), |url| url.trim_end_matches('/').into())
+}
+
+fn api(vendor: &Vendor, method: Method, path: &str) -> RequestBuilder {
+    vendor.client.request(method, api_url() + path).bearer_auth(&vendor.key)
+}
+
+fn request(config: &SandboxConfigData, session: &Session, id: &str) -> Result<Value> {
+    let mut request = json!({
+        "labels": { "fumehood": id },
+        "network_policy": { "block_all": !session.allow_internet_access },
+        "lifecycle_policy": { "timeout_seconds": session.seconds(config)?, "on_timeout": "delete" },
+        "create_timeout_seconds": START.as_secs(),
+    });
+    session.image.iter().for_each(|image| request["image"] = image.as_str().into());
+    Ok(request)
+}
+
+struct Sandbox {
+    vendor: Vendor,
+    path: String,
+    toolbox: String,
+    token: Mutex<String>,
+}
+
+async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
+    let (session, vendor) = (Session::of(&config)?, Vendor::new(&RULES)?);
+    let body = request(&config, &session, &id)?;
+    let create = || api(&vendor, Method::POST, "/sandboxes").header("Idempotency-Key", &id).json(&body);
+    let made = vendor.ask(create).await.map_err(vendor.failed("create a sandbox on Daytona"))?;
+    let text = |name| made[name].as_str().unwrap_or_default().trim_end_matches('/').to_owned();
+    // A reply that is a replay has no token, which the first refusal mends.
+    let token = Mutex::new(made["access_token"].as_str().unwrap_or("none").to_owned());
+    let path = format!("/sandboxes/{}", vendor::id(&made["id"])?);
+    let sandbox = Arc::new(Sandbox { vendor, path, toolbox: text("toolbox_proxy_url"), token });
+    let work = async {
+        let late = |_| Error::provider("start the sandbox on Daytona", "it was not running, with its network policy, in five minutes");
+        tokio::time::timeout(START, sandbox.wait(!session.allow_internet_access)).await.map_err(late)??;
+        let (remote, findings) = Remote::connect(sandbox.clone(), sandbox.run(&config).await?, &config, json!({})).await?;
+        remote.finish(&config, &findings, None, |facts| session.apply(facts))
+    };
+    remote::or_remove(&*sandbox, work).await
+}
+
+impl Sandbox {
+    async fn ask(&self, method: Method, rest: &str) -> Result<Value, Failure> {
+        self.vendor.ask(|| api(&self.vendor, method.clone(), &format!("{}{rest}", self.path))).await
+    }
+
+    /// Until it runs, and its network is closed if that was asked.
+    async fn wait(&self, is_closed: bool) -> Result<()> {
+        let step = "start the sandbox on Daytona";
+        loop {
+            let found = self.ask(Method::GET, "").await.map_err(self.vendor.failed(step))?;
+            match found["status"].as_str().unwrap_or_default() {
+                "running" if !is_closed => return Ok(()),
+                "running" => {
+                    let policy = self.ask(Method::GET, "/network-policy").await.map_err(self.vendor.failed(step))?;
+                    if policy["applied"]["block_all"] == true {
+                        return Ok(());
+                    }
+                    if policy["error"].is_string() || policy["desired"]["block_all"] != true {
+                        let cause = policy["error"].as_str().unwrap_or("Daytona did not take the policy");
+                        return Err(Error::unsupported("close the sandbox's network", cause, "set allow_internet_access to accept an open one"));
+                    }
+                }
+                "queued" | "pending" | "assigned" | "booting" => {}
+                status => return Err(Error::provider(step, format_args!("it is {status}: {}", found["error"].as_str().unwrap_or_default()))),
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    /// A call on the sandbox's toolbox. A token that has expired is renewed.
+    async fn tool(&self, method: Method, path: &str, add: impl Fn(RequestBuilder) -> RequestBuilder) -> Result<Response, Failure> {
+        let request = || add(self.vendor.client.request(method.clone(), format!("{}{path}", self.toolbox))).bearer_auth(lock(&self.token));
+        match self.vendor.send(request).await {
+            Err(Failure { status: Some(StatusCode::UNAUTHORIZED), .. }) => {
+                let minted = self.ask(Method::POST, "/access-token").await?;
+                minted["access_token"].as_str().unwrap_or_default().clone_into(&mut lock(&self.token));
+                self.vendor.send(request).await
+            }
+            other => other,
+        }
+    }
+
+    async fn run(self: &Arc<Self>, config: &SandboxConfigData) -> Result<Transport> {
+        let body = json!({ "argv": remote::agent_command(config), "kind": "exec", "stdin": "open" });
+        let started = async { vendor::answer(self.tool(Method::POST, "/processes", |request| request.json(&body)).await?).await };
+        let started = started.await.map_err(self.vendor.failed("start a process on Daytona"))?;
+        let process = Process { sandbox: self.clone(), path: format!("/processes/{}", vendor::id(&started["id"])?) };
+        let log = Log { process: process.clone(), lines: None, event: String::new(), cursor: None, resumptions: 0, opened: Instant::now() };
+        let output = futures_util::stream::try_unfold(log, |mut log| async { Ok(log.next().await?.map(|chunk| (chunk, log))) });
+        Ok(Transport { input: Box::new(process), output: output.boxed() })
+    }
+}
+
+#[derive(Clone)]
+struct Process {
+    sandbox: Arc<Sandbox>,
+    path: String,
+}
+
+#[async_trait]
+impl Input for Process {
+    async fn send(&mut self, batch: Bytes) -> io::Result<()> {
+        let body = json!({ "data": BASE64_STANDARD.encode(batch), "encoding": "base64", "eof": false });
+        let sent = async {
+            vendor::answer(self.sandbox.tool(Method::POST, &format!("{}/stdin", self.path), |request| request.json(&body)).await?).await
+        };
+        sent.await.map(drop).map_err(|failure| io::Error::other(failure.cause))
+    }
+}
+
+/// A process's output, as server-sent events. When the connection breaks, it goes on from the last of them.
+struct Log {
+    process: Process,
+    lines: Option<BoxStream<'static, Result<String, LinesCodecError>>>,
+    event: String,
+    cursor: Option<String>,
+    resumptions: u32,
+    opened: Instant,
+}
+
+impl Log {
+    async fn line(&mut self) -> io::Result<String> {
+        loop {
+            if let Some(Ok(line)) = async { self.lines.as_mut()?.next().await }.await {
+                return Ok(line);
+            }
+            // A connection that lasted was no failure, even if nothing came on it.
+            if self.opened.elapsed() > Duration::from_secs(10) {
+                self.resumptions = 0;
+            }
+            if self.resumptions >= RESUMPTIONS {
+                return Err(io::Error::other("its output keeps breaking off"));
+            }
+            tokio::time::sleep(Duration::from_millis(200) * self.resumptions).await;
+            self.resumptions += 1;
+            let query = [("follow", Some("true")), ("encoding", Some("base64")), ("cursor", self.cursor.as_deref())];
+            let follow = |request: RequestBuilder| request.query(&query).header("Accept", "text/event-stream");
+            let response = self.process.sandbox.tool(Method::GET, &format!("{}/logs", self.process.path), follow).await;
+            let bytes = response.map_err(|failure| io::Error::other(failure.cause))?.bytes_stream().map_err(io::Error::other);
+            self.lines = Some(FramedRead::new(StreamReader::new(bytes), LinesCodec::new_with_max_length(vendor::MAX_MESSAGE)).boxed());
+            self.opened = Instant::now();
+        }
+    }
+
+    async fn next(&mut self) -> io::Result<Option<Chunk>> {
+        loop {
+            let line = self.line().await?;
+            let data: Value = match line.split_once(':') {
+                Some(("event", name)) => {
+                    name.trim().clone_into(&mut self.event);
+                    continue;
+                }
+                // Half a line is what a broken connection leaves.
+                Some(("data", data)) => serde_json::from_str(data).unwrap_or_default(),
+                _ => continue,
+            };
+            let text = |name| data[name].as_str().unwrap_or_default();
+            match &*self.event {
+                "log" if data.is_object() => {
+                    (self.cursor, self.resumptions) = (Some(text("cursor").to_owned()), 0);
+                    let stream = if text("channel") == "stdout" { Stream::Stdout } else { Stream::Stderr };
+                    return Ok(Some(Chunk { stream, bytes: BASE64_STANDARD.decode(text("data")).map_err(io::Error::other)? }));
+                }
+                "eof" => return Ok(None),
+                // A warning says that output was dropped.
+                "warning" | "error" => return Err(io::Error::other(format!("Daytona says: {}", text("message")))),
+                _ => {}
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Place for Sandbox {
+    async fn remove(&self) -> Result<()> {
+        unless_gone(self.ask(Method::DELETE, "").await).map(drop).map_err(self.vendor.failed("delete the sandbox on Daytona"))
+    }
+
+    async fn explain(&self) -> Option<Error> {
+        let found = unless_gone(self.ask(Method::GET, "").await).ok()?;
+        found.is_none_or(|found| found["status"] != "running").then(vendor::has_ended)
+    }
+}

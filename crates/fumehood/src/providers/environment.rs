@@ -1,0 +1,47 @@
+//! The variables that a guest gets from the caller.
+
+use std::ffi::OsString;
+
+use crate::backend::Environment;
+use crate::{ForwardEnv, SandboxConfigData};
+
+/// These describe the caller's view of the machine.
+const PLACES: [&str; 9] =
+    ["PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "PWD", "OLDPWD", "VIRTUAL_ENV", "XDG_RUNTIME_DIR"];
+/// With one of these a guest could start sandboxes of its own, and reach the caller's others.
+const KEYS: [&str; 3] = ["E2B_API_KEY", "DAYTONA_API_KEY", "FUMEHOOD_API_KEY"];
+
+/// Like [`forwarded`], for a guest that has a root of its own. It gets places and keys only by name.
+pub(super) fn forwarded_apart(config: &SandboxConfigData, by_default: impl Fn(&str) -> bool) -> Environment {
+    let mut env = forwarded(config, by_default);
+    if config.forward_env == Some(ForwardEnv::All(true)) {
+        env.retain(|name, _| !PLACES.iter().chain(&KEYS).any(|withheld| name == withheld));
+    }
+    env
+}
+
+/// The caller's variables that `forward_env` selects, or that `by_default` does if it is unset.
+pub(super) fn forwarded(config: &SandboxConfigData, by_default: impl Fn(&str) -> bool) -> Environment {
+    let selected = |name: Option<&str>| match config.forward_env() {
+        Some(ForwardEnv::All(all)) => *all,
+        Some(ForwardEnv::Names(names)) => names.iter().any(|wanted| Some(wanted.as_str()) == name),
+        None => name.is_some_and(&by_default),
+    };
+    std::env::vars_os().filter(|(name, _)| selected(name.to_str())).collect()
+}
+
+/// The variables that the caller set.
+pub(super) fn explicit(config: &SandboxConfigData) -> impl Iterator<Item = (OsString, OsString)> {
+    config.env.iter().map(|(name, value)| (name.into(), value.into()))
+}
+
+/// The environment for a dry run. A value that came from the caller may be a secret, and is not shown.
+pub(super) fn describe_env(env: &Environment, config: &SandboxConfigData) -> String {
+    let line = |(name, value): (&OsString, &OsString)| {
+        let name = name.to_string_lossy();
+        let is_callers = config.env.contains_key(&*name) || std::env::var_os(&*name).as_ref() == Some(value);
+        let value = if is_callers { "(from the caller)".into() } else { value.to_string_lossy() };
+        format!("  {}\n", crate::escape_controls(&format!("{name}={value}")))
+    };
+    format!("environment:\n{}", env.iter().map(line).collect::<String>())
+}

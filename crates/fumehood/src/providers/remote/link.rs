@@ -1,0 +1,309 @@
+//! Many lanes over the one byte stream to an agent.
+//!
+//! A frame is a serial number, a lane, a [`Kind`] and a length, and then that many bytes. Numbers are
+//! little-endian. The agent skips a serial that it has seen, so a transport may send a batch twice and no cell
+//! runs twice. A lane may have [`WINDOW`] bytes on their way in each direction, and `Credit` says how many were
+//! taken. So a lane that nobody reads holds up no other, and the stream itself is always read.
+//!
+//! The agent runs with the guest's rights, so all that it sends is hostile. A breach of these rules ends the link.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::Waker;
+
+use async_trait::async_trait;
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::sync::mpsc;
+
+use crate::runtime::lock;
+use crate::{Chunk, Error, Result, Stream};
+
+pub(super) const WINDOW: usize = 1 << 20;
+/// What a frame counts for besides its bytes.
+pub(super) const OVERHEAD: usize = 64;
+/// At an exit the agent empties a job's pipes, whatever its credit.
+const MAX_HELD: usize = WINDOW + (8 << 20);
+const MAX_FRAME: usize = 2 << 20;
+const HEADER: usize = 13;
+const BATCH: usize = 256 << 10;
+const MAX_COMPLAINT: usize = 2000;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Call,
+    Data,
+    End,
+    /// JSON: an answer, an order or an event.
+    Note,
+    Credit,
+    Drop,
+    Stderr,
+    Channel,
+    Broken,
+}
+
+/// The standard streams of an agent.
+pub(in super::super) struct Transport {
+    pub(in super::super) input: Box<dyn Input>,
+    pub(in super::super) output: BoxStream<'static, io::Result<Chunk>>,
+}
+
+#[async_trait]
+pub(in super::super) trait Input: Send {
+    async fn send(&mut self, batch: Bytes) -> io::Result<()>;
+}
+
+#[async_trait]
+impl<W: AsyncWrite + Send + Unpin> Input for W {
+    async fn send(&mut self, batch: Bytes) -> io::Result<()> {
+        self.write_all(&batch).await?;
+        self.flush().await
+    }
+}
+
+/// What the link knows of one lane.
+#[derive(Default)]
+pub(super) struct Traffic {
+    pub(super) inbox: VecDeque<(Kind, Bytes)>,
+    pub(super) held: usize,
+    /// Whether what comes is thrown away.
+    pub(super) is_muted: bool,
+    /// Data that the agent has not acknowledged, and how much of it has left the outbox.
+    pub(super) unacknowledged: usize,
+    sent: usize,
+    /// Why the agent takes no more data.
+    pub(super) broken: Option<Bytes>,
+    pub(super) failure: Option<Error>,
+    pub(super) reader: Option<Waker>,
+    pub(super) writer: Option<Waker>,
+}
+
+impl Traffic {
+    fn fail(&mut self, error: &Error) {
+        self.failure = Some(error.clone());
+        [self.reader.take(), self.writer.take()].into_iter().flatten().for_each(Waker::wake);
+    }
+}
+
+pub(super) type Shared = Arc<Mutex<Traffic>>;
+type Outgoing = (u32, Kind, Bytes);
+
+pub(super) struct Link {
+    outbox: mpsc::UnboundedSender<Outgoing>,
+    /// With the last number given out.
+    lanes: Mutex<Result<(u32, HashMap<u32, Shared>)>>,
+}
+
+impl Link {
+    /// Also gives the work of carrying it, which ends with the cause. `first` is for the agent's boot code.
+    pub(super) fn new(first: Bytes, transport: Transport) -> (Arc<Self>, impl Future<Output = String>) {
+        let (outbox, queue) = mpsc::unbounded_channel();
+        outbox.send((0, Kind::Data, first)).ok();
+        let link = Arc::new(Self { outbox, lanes: Mutex::new(Ok(Default::default())) });
+        (link.clone(), carry(Arc::downgrade(&link), queue, transport))
+    }
+
+    pub(super) fn send(&self, lane: u32, kind: Kind, payload: Bytes) {
+        self.outbox.send((lane, kind, payload)).ok();
+    }
+
+    pub(super) fn open(&self) -> Result<(u32, Shared)> {
+        let mut lanes = lock(&self.lanes);
+        let (last, open) = lanes.as_mut().map_err(|error| error.clone())?;
+        *last = last.checked_add(1).ok_or_else(|| Error::closed("make another call"))?;
+        Ok((*last, open.entry(*last).or_default().clone()))
+    }
+
+    pub(super) fn close(&self, lane: u32) {
+        if lock(&self.lanes).as_mut().is_ok_and(|(_, open)| open.remove(&lane).is_some()) {
+            self.send(lane, Kind::Drop, Bytes::new());
+        }
+    }
+
+    /// Fails every lane, and all later ones. The first cause stays.
+    pub(super) fn fail(&self, error: &Error) {
+        let mut lanes = lock(&self.lanes);
+        if let Ok((_, open)) = &*lanes {
+            open.values().for_each(|traffic| lock(traffic).fail(error));
+            *lanes = Err(error.clone());
+        }
+    }
+
+    /// Fails the lanes that are open now, but for one.
+    pub(super) fn fail_others(&self, spare: Option<u32>, error: &Error) {
+        if let Ok((_, open)) = &mut *lock(&self.lanes) {
+            open.extract_if(|lane, _| Some(*lane) != spare).for_each(|(_, traffic)| lock(&traffic).fail(error));
+        }
+    }
+
+    fn find(&self, lane: u32) -> Option<Shared> {
+        lock(&self.lanes).as_ref().ok()?.1.get(&lane).cloned()
+    }
+
+    fn deliver(&self, lane: u32, kind: Kind, payload: Bytes) -> Result<(), &'static str> {
+        let Some(traffic) = self.find(lane) else { return Ok(()) };
+        let mut traffic = lock(&traffic);
+        match kind {
+            Kind::Credit => {
+                // Or else it could have the outbox grow by not reading.
+                let taken = (payload.clone().try_get_u32_le().unwrap_or(0) as usize).min(traffic.sent);
+                (traffic.sent, traffic.unacknowledged) = (traffic.sent - taken, traffic.unacknowledged - taken);
+                traffic.writer.take().into_iter().for_each(Waker::wake);
+                return Ok(());
+            }
+            Kind::Broken => {
+                traffic.broken = Some(payload.clone());
+                traffic.writer.take().into_iter().for_each(Waker::wake);
+            }
+            _ => {}
+        }
+        if !traffic.is_muted {
+            traffic.held += payload.len() + OVERHEAD;
+            traffic.inbox.push_back((kind, payload));
+            traffic.reader.take().into_iter().for_each(Waker::wake);
+        }
+        (traffic.held <= MAX_HELD).then_some(()).ok_or("more than it had credit for")
+    }
+}
+
+/// The next whole frame of an agent's.
+fn decode(buffer: &mut BytesMut) -> Result<Option<(u32, Kind, Bytes)>, &'static str> {
+    use Kind::{Broken, Channel, Credit, Data, End, Note, Stderr};
+    let Some(mut header) = buffer.get(..HEADER) else { return Ok(None) };
+    let (serial, lane, kind, length) =
+        (header.get_u32_le(), header.get_u32_le(), header.get_u8(), header.get_u32_le() as usize);
+    let kind = [Data, End, Note, Credit, Stderr, Channel, Broken].into_iter().find(|&known| known as u8 == kind);
+    let kind = kind.filter(|_| serial == 0 && length <= MAX_FRAME).ok_or("something that is no frame")?;
+    let Some(payload) = buffer.get(HEADER..HEADER + length) else { return Ok(None) };
+    // A copy, since a slice would keep the whole buffer alive.
+    let payload = Bytes::copy_from_slice(payload);
+    buffer.advance(HEADER + length);
+    Ok(Some((lane, kind, payload)))
+}
+
+fn encode(batch: &mut BytesMut, serial: u32, (lane, kind, payload): &Outgoing) {
+    batch.put_u32_le(serial);
+    batch.put_u32_le(*lane);
+    batch.put_u8(*kind as u8);
+    batch.put_u32_le(payload.len() as u32);
+    batch.put_slice(payload);
+}
+
+async fn carry(link: Weak<Link>, mut queue: mpsc::UnboundedReceiver<Outgoing>, transport: Transport) -> String {
+    let (Transport { mut input, mut output }, mut complaint) = (transport, Vec::new());
+    let write = async {
+        let mut serials = 0..u32::MAX;
+        while let Some(first) = queue.recv().await {
+            let (mut batch, mut next) = (BytesMut::new(), Some(first));
+            while let Some((frame @ (lane, kind, payload), serial)) =
+                next.as_ref().and_then(|frame| Some((frame, serials.next()?)))
+            {
+                if let (Kind::Data, Some(traffic)) = (kind, link.upgrade().and_then(|link| link.find(*lane))) {
+                    lock(&traffic).sent += payload.len();
+                }
+                encode(&mut batch, serial, frame);
+                next = (batch.len() < BATCH).then(|| queue.try_recv().ok()).flatten();
+            }
+            if let Err(error) = input.send(batch.freeze()).await {
+                // If the agent has ended, its last words say more.
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                return error.to_string();
+            }
+        }
+        String::new()
+    };
+    let read = async {
+        let mut buffer = BytesMut::new();
+        while let Some(chunk) = output.next().await {
+            let Chunk { stream, bytes } = chunk.map_err(|error| error.to_string())?;
+            if stream == Stream::Stderr {
+                complaint.extend(bytes);
+                complaint.drain(..complaint.len().saturating_sub(MAX_COMPLAINT));
+                continue;
+            }
+            buffer.extend_from_slice(&bytes);
+            let breach = |what| match String::from_utf8_lossy(&bytes[..bytes.len().min(300)]) {
+                // An engine writes its own errors there.
+                text if text.contains('\0') => format!("fumehood's agent in it sent {what}"),
+                text => format!("fumehood's agent in it sent {what}: {}", text.trim()),
+            };
+            while let Some((lane, kind, payload)) = decode(&mut buffer).map_err(breach)? {
+                link.upgrade().map_or(Ok(()), |link| link.deliver(lane, kind, payload)).map_err(breach)?;
+            }
+            tokio::task::consume_budget().await;
+        }
+        Ok("fumehood's agent in it has ended".to_owned())
+    };
+    let cause = tokio::select! {
+        cause = write => cause,
+        ended = read => ended.unwrap_or_else(|cause: String| cause),
+    };
+    match String::from_utf8_lossy(&complaint).trim() {
+        "" => cause,
+        said => format!("{cause}: {said}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn frames(frames: &[Outgoing]) -> Vec<u8> {
+        let mut bytes = BytesMut::new();
+        frames.iter().for_each(|frame| encode(&mut bytes, 0, frame));
+        bytes.to_vec()
+    }
+
+    /// Why a link with one lane, which nobody reads, ends when an agent sends this.
+    async fn cause(bytes: Vec<u8>) -> String {
+        let output = futures_util::stream::iter([Ok(Chunk { stream: Stream::Stdout, bytes })]).boxed();
+        let (link, carrying) = Link::new(Bytes::new(), Transport { input: Box::new(tokio::io::sink()), output });
+        let _lane = link.open().unwrap();
+        carrying.await
+    }
+
+    #[tokio::test]
+    async fn an_agent_that_ignores_its_credit_is_cut_off() {
+        let flood = |count, size| frames(&vec![(1, Kind::Data, vec![0; size].into()); count]);
+        assert!(cause(flood(8, WINDOW)).await.ends_with("has ended"));
+        assert!(cause(flood(10, WINDOW)).await.ends_with("more than it had credit for"));
+        assert!(cause(flood(200_000, 0)).await.ends_with("more than it had credit for"));
+        assert!(cause(flood(1, MAX_FRAME + 1)).await.ends_with("no frame"));
+    }
+
+    #[tokio::test]
+    async fn data_that_has_not_left_cannot_be_acknowledged() {
+        let output = futures_util::stream::pending().boxed();
+        let (link, _idle) = Link::new(Bytes::new(), Transport { input: Box::new(tokio::io::sink()), output });
+        let (lane, traffic) = link.open().unwrap();
+        lock(&traffic).unacknowledged = WINDOW;
+        link.deliver(lane, Kind::Credit, Bytes::from_static(&[255; 4])).unwrap();
+        assert_eq!(lock(&traffic).unacknowledged, WINDOW);
+    }
+
+    proptest! {
+        #[test]
+        fn frames_survive_any_split(payloads: Vec<Vec<u8>>, size in 1..40usize) {
+            let sent: Vec<_> = payloads.into_iter().map(|payload| (7, Kind::Note, payload.into())).collect();
+            let (mut buffer, mut received) = (BytesMut::new(), Vec::new());
+            for piece in frames(&sent).chunks(size) {
+                buffer.extend_from_slice(piece);
+                received.extend(std::iter::from_fn(|| decode(&mut buffer).unwrap()));
+            }
+            prop_assert_eq!(received, sent);
+        }
+
+        #[test]
+        fn no_header_asks_for_more_than_the_limit(header: [u8; 9]) {
+            let mut buffer = BytesMut::from(&[&[0; 4][..], &header].concat()[..]);
+            let length = u32::from_le_bytes(header[5..].try_into().unwrap()) as usize;
+            prop_assert!(decode(&mut buffer).is_err() || length <= MAX_FRAME);
+        }
+    }
+}

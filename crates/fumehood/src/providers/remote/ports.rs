@@ -1,0 +1,64 @@
+//! The guest's loopback, reached over the link.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use fumehood_proxy::Listener;
+use serde_json::json;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, mpsc};
+
+use super::lane::{Lane, Pipe};
+use super::link::Link;
+
+/// For each listener. A connection counts until both of its ends have closed.
+const MAX_CONNECTIONS: usize = 256;
+const BUFFER: usize = 64 << 10;
+
+/// A socket whose other end is the lane. No other user of this machine can come between.
+async fn relay(lane: Lane, held: impl Send + 'static) -> io::Result<TcpStream> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let given = TcpStream::connect(listener.local_addr()?).await?;
+    let mut kept = loop {
+        let (stream, peer) = listener.accept().await?;
+        if peer == given.local_addr()? {
+            break stream;
+        }
+    };
+    given.set_nodelay(true).and(kept.set_nodelay(true))?;
+    tokio::spawn(async move {
+        let _held = held;
+        tokio::io::copy_bidirectional_with_sizes(&mut kept, &mut Pipe::new(lane), BUFFER, BUFFER).await
+    });
+    Ok(given)
+}
+
+pub(super) async fn connect(link: &Arc<Link>, port: u16) -> io::Result<TcpStream> {
+    let lane = Lane::call(link, "connect", json!({ "port": port }))?;
+    lane.answer::<()>().await?;
+    relay(lane, ()).await
+}
+
+pub(super) async fn listen(link: &Arc<Link>, port: u16) -> io::Result<Listener> {
+    let listening = Lane::call(link, "listen", json!({ "port": port }))?;
+    let (port, (sender, receiver)) = (listening.answer().await?, mpsc::channel(1));
+    tokio::spawn(async move {
+        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let accept = async {
+            while let Ok(place) = places.clone().acquire_owned().await {
+                let Ok(lane) = listening.sibling("accept", json!({ "listener": listening.number })) else { break };
+                let accepted = async {
+                    lane.wait().await?;
+                    relay(lane, place).await
+                };
+                sender.send(accepted.await).await.ok();
+            }
+        };
+        tokio::select! {
+            () = accept => {}
+            () = sender.closed() => {}
+        }
+    });
+    Ok(Listener::relayed(port, receiver))
+}

@@ -1,0 +1,174 @@
+//! What the clients of E2B and Daytona share: keys, retries, and the terms of a bounded session.
+
+use std::time::Duration;
+
+use http_body_util::{BodyExt, Limited};
+use reqwest::{Client, RequestBuilder, StatusCode};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::remote::{self, causes};
+use super::{Capability, describe_env};
+use crate::backend::Facts;
+use crate::{Error, Result, SandboxConfigData, TimeLimit, text};
+
+pub(super) const CAPABILITIES: &[Capability] = &[
+    Capability::Isolation,
+    Capability::Terminal,
+    Capability::KeepsState,
+    Capability::FullPython,
+    Capability::Snapshot,
+];
+pub(super) const MAX_MESSAGE: usize = 4 << 20;
+const PATIENCE: Duration = Duration::from_secs(60);
+const RETRIES: u32 = 5;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Session {
+    /// E2B's word for it is a template.
+    #[serde(alias = "template")]
+    pub(super) image: Option<String>,
+    session_timeout: Option<TimeLimit>,
+    max_execution_timeout: Option<TimeLimit>,
+    pub(super) allow_internet_access: bool,
+}
+
+impl Session {
+    pub(super) fn of(config: &SandboxConfigData) -> Result<Self> {
+        let session: Self = super::options(config)?;
+        if session.allow_internet_access && config.allow_hosts.is_some() {
+            let step = "set both allow_hosts and allow_internet_access";
+            return Err(Error::config(step, "one closes the network and the other opens it", "leave one out"));
+        }
+        session.seconds(config).map(|_| session)
+    }
+
+    /// When the vendor ends it, if we have not.
+    pub(super) fn seconds(&self, config: &SandboxConfigData) -> Result<u64> {
+        let life = self.session_timeout.or(config.ttl()).map_or(Some(Duration::from_secs(300)), TimeLimit::duration);
+        let unbounded = || Error::config("start a sandbox that never ends", "a vendor's is billed until it does", "set session_timeout");
+        life.map(|life| life.as_secs_f64().ceil() as u64).ok_or_else(unbounded)
+    }
+
+    pub(super) fn apply(&self, facts: &mut Facts) -> Result<()> {
+        facts.longest_work = self.max_execution_timeout.and_then(TimeLimit::duration);
+        facts.enforced.set("isolation", "remote");
+        facts.enforced.set("filesystem", "vendor");
+        if !self.allow_internet_access {
+            facts.enforced.set("network", "vendor");
+        }
+        if facts.longest_work.is_some() {
+            facts.enforced.set("timeout", "polled");
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn describe(config: &SandboxConfigData, request: &Value) -> String {
+    format!("request: {request:#}\n{}", describe_env(&remote::environment(config), config))
+}
+
+pub(super) fn variable(name: &str) -> Option<String> {
+    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// What differs between the vendors.
+pub(super) struct Rules {
+    pub(super) name: &'static str,
+    pub(super) key_variable: &'static str,
+    pub(super) may_retry: fn(StatusCode, &Value) -> bool,
+    /// The first wait. Each later one is twice as long, up to ten seconds.
+    pub(super) pause: Duration,
+}
+
+#[derive(Clone)]
+pub(super) struct Vendor {
+    pub(super) client: Client,
+    pub(super) key: String,
+    rules: &'static Rules,
+}
+
+pub(super) struct Failure {
+    /// `None` if there was no answer.
+    pub(super) status: Option<StatusCode>,
+    pub(super) cause: String,
+}
+
+impl Vendor {
+    pub(super) fn new(rules: &'static Rules) -> Result<Self> {
+        let (step, name) = (format!("use {}", rules.name), rules.key_variable);
+        let hint = format!("set {name} to a key of your {} account", rules.name);
+        let key = variable(name).ok_or_else(|| Error::config(&step, format_args!("{name} is not set"), &hint))?;
+        if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(Error::config(step, format_args!("{name} has a character that no key has"), hint));
+        }
+        remote::choose_tls_provider();
+        // A redirect would take the key along.
+        let client = Client::builder().redirect(reqwest::redirect::Policy::none()).connect_timeout(Duration::from_secs(20));
+        let client = client.user_agent(concat!("fumehood/", env!("CARGO_PKG_VERSION"))).build();
+        Ok(Self { client: client.map_err(|error| Error::provider(step, causes(&error)))?, key, rules })
+    }
+
+    /// Every request of ours is safe to repeat: it has an idempotency key, or else frames that the agent takes once.
+    pub(super) async fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<reqwest::Response, Failure> {
+        let mut pauses = (0..RETRIES).map(|count| (self.rules.pause * (1 << count)).min(Duration::from_secs(10)));
+        loop {
+            let (status, cause, may_retry, asked) = match tokio::time::timeout(PATIENCE, request().send()).await {
+                Ok(Ok(response)) if response.status().is_success() => return Ok(response),
+                Ok(Ok(response)) => {
+                    let asked = response.headers().get("retry-after").and_then(|it| it.to_str().ok()?.parse().ok());
+                    let (status, body) = (response.status(), answer(response).await.unwrap_or_default());
+                    let cause = format!("{} answered {status}: {}", self.rules.name, body["message"].as_str().unwrap_or_default());
+                    (Some(status), cause, (self.rules.may_retry)(status, &body), asked)
+                }
+                Ok(Err(error)) => (None, causes(&error), error.is_request() && !error.is_connect(), None),
+                Err(_) => (None, format!("{} has not answered for a minute", self.rules.name), false, None),
+            };
+            let Some(pause) = pauses.next().filter(|_| may_retry) else {
+                let cause = text::shorten(&cause.replace(&self.key, "(the key)"), 1000).into_owned();
+                return Err(Failure { status, cause });
+            };
+            tokio::time::sleep(asked.map_or(pause, |seconds: u64| Duration::from_secs(seconds.min(30)))).await;
+        }
+    }
+
+    pub(super) async fn ask(&self, request: impl Fn() -> RequestBuilder) -> Result<Value, Failure> {
+        answer(self.send(request).await?).await
+    }
+
+    pub(super) fn failed<'a>(&'a self, step: &'a str) -> impl Fn(Failure) -> Error + 'a {
+        move |Failure { status, cause }| match status.map(|status| status.as_u16()) {
+            Some(401) => Error::config(step, cause, format_args!("check the key in {}", self.rules.key_variable)),
+            Some(400..429) => Error::config(step, cause, "check the provider's options, and your account's limits"),
+            _ => Error::provider(step, cause).with_hint(format_args!("check that {} can be reached, and try again", self.rules.name)),
+        }
+    }
+}
+
+/// Null if it is not JSON.
+pub(super) async fn answer(response: reqwest::Response) -> Result<Value, Failure> {
+    let failure = |error: &dyn std::error::Error| Failure { status: None, cause: causes(error) };
+    let body = tokio::time::timeout(PATIENCE, Limited::new(reqwest::Body::from(response), MAX_MESSAGE).collect()).await;
+    let body = body.map_err(|error| failure(&error))?.map_err(|error| failure(&*error))?.to_bytes();
+    Ok(serde_json::from_slice(&body).unwrap_or_default())
+}
+
+/// An id from a reply, which goes into paths and host names.
+pub(super) fn id(value: &Value) -> Result<String> {
+    let is_plain = |id: &&str| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    value.as_str().filter(is_plain).map(str::to_owned).ok_or_else(|| Error::provider("start the sandbox", "the reply has no usable id"))
+}
+
+pub(super) fn has_ended() -> Error {
+    Error::provider("reach the sandbox", "it has been ended, or has reached its session_timeout")
+        .with_hint("start a new sandbox, and raise the provider option session_timeout if need be")
+}
+
+/// A sandbox that is gone already needs no removing.
+pub(super) fn unless_gone(outcome: Result<Value, Failure>) -> Result<Option<Value>, Failure> {
+    match outcome {
+        Err(Failure { status: Some(StatusCode::NOT_FOUND), .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}

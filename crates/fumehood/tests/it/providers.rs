@@ -1,0 +1,9 @@
+//! The conformance suite, on the providers that need no engine.
+
+use crate::support::config;
+
+crate::conformance::suite! {
+    native = config();
+    local = config().provider("local");
+    process = config().provider("process");
+}
