@@ -10,7 +10,7 @@ PROGRAMS := $(CURDIR)/target/programs
 newest = $(shell PATH=$(PROGRAMS)/newest/bin:$$PATH:/usr/sbin; command -v $(1))
 export FUMEHOOD_STATE_DIR := $(CURDIR)/target/state
 
-.PHONY: test test-rust test-python test-unprivileged test-load test-install lint format bench
+.PHONY: test test-rust test-python test-unprivileged test-load test-engines test-install lint format bench
 
 test: test-rust test-python test-unprivileged
 
@@ -31,6 +31,16 @@ test-load: $(VENV)/.ready
 	cargo build --locked
 	FUMEHOOD_TEST_CYCLES=2000 FUMEHOOD_BINARY=$(CURDIR)/target/debug/fumehood $(VENV)/bin/pytest --quiet -s -k under_load
 
+# The providers that need an engine, against real ones. It needs root. `SHORT=1` runs a few tests on each.
+ENGINE_TESTS = $(if $(SHORT),test(/variables_persist|a_timeout_ends|only_an_allowed|no_privileges|confirmed/),all())
+test-engines: $(VENV)/.ready
+	scripts/engines/install
+	cargo build --locked
+	cargo nextest run --workspace --locked --test engines --no-run
+	scripts/engines/run sh -ec ' \
+	    cargo nextest run --workspace --frozen --profile engines --test engines -E "$(ENGINE_TESTS)"; \
+	    $(VENV)/bin/pytest --quiet python/tests/engines $(if $(SHORT),-k "owner or ignores or restarted")'
+
 # As root, runs the suite again as an ordinary user.
 test-unprivileged: $(VENV)/.ready
 	scripts/test-unprivileged
@@ -41,7 +51,7 @@ test-install: $(VENV)/.ready
 
 lint: $(VENV)/.ready
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- --deny warnings
+	cargo clippy --workspace --all-targets --test engines --locked -- --deny warnings
 	RUSTDOCFLAGS='--deny warnings' cargo doc --workspace --no-deps --locked
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check

@@ -89,9 +89,14 @@ class Base:
     ) -> None:
         """docs/configuration.md describes each option. One that is set is enforced or refused."""
         python = os.fsdecode(python or "")
-        options = {**({"provider": provider} if isinstance(provider, str) else provider), **(provider_options or {})}
+        options = {
+            **({"provider": provider} if isinstance(provider, str) else provider),
+            **(provider_options or {}),
+        }
         if "provider" not in options:
-            raise ConfigError("choose a provider", "its dict has no name", 'add one, as in {"provider": "docker"}')
+            raise ConfigError(
+                "choose a provider", "its dict has no name", 'add one, as in {"provider": "docker"}'
+            )
         self._settings: dict[str, Any] = {
             "provider": options.pop("provider"),
             "provider_options": {name: _option(name, value) for name, value in options.items()},
@@ -190,7 +195,10 @@ class Base:
     def _creation(self) -> Call[None]:
         self._claim(connect_to_new_keeper() if self._detached else connect())
         self._callbacks.family = self._key
-        hooks: dict[str, Any] = {"tools": [tool.describe() for tool in self._callbacks.tools], "policy": self._policy}
+        hooks: dict[str, Any] = {
+            "tools": [tool.describe() for tool in self._callbacks.tools],
+            "policy": self._policy,
+        }
         hooks.update(python=sys.executable or None, attach=self._attachment and self._attachment[0])
         arguments = {"settings": self._settings, "hooks": hooks}
         return Call("create", self._remember, arguments, self._namespace, undo=self._finalizer)

@@ -3,6 +3,8 @@ from servers import make_certificates, publish, serve
 
 from fumehood import Sandbox
 
+pytest_plugins = ["serving"]
+
 
 @pytest.fixture
 def sandbox():

@@ -40,7 +40,12 @@ def checked(model, body):
 
 class Process:
     def __init__(self, sandbox, body):
-        self.id, self.stdin, self.frames, self.result = uuid.uuid4().hex, body.get("stdin", "closed"), [], None
+        self.id, self.stdin, self.frames, self.result = (
+            uuid.uuid4().hex,
+            body.get("stdin", "closed"),
+            [],
+            None,
+        )
         self.changed = threading.Condition()
         self.running = sandbox.spawn(body.get("argv") or body["shellCommand"])
         if self.stdin == "closed":
@@ -66,7 +71,13 @@ class Process:
 
     def describe(self):
         state = "terminal" if self.result else "running"
-        fixed = {"kind": "exec", "cwd": "/", "createdAt": NOW, "keepLogs": "on_exit_ttl", "truncatedHead": False}
+        fixed = {
+            "kind": "exec",
+            "cwd": "/",
+            "createdAt": NOW,
+            "keepLogs": "on_exit_ttl",
+            "truncatedHead": False,
+        }
         return {"id": self.id, "state": state, "stdin": self.stdin, **fixed, **(self.result or {})}
 
     def frame(self, index, encoding):
@@ -84,9 +95,23 @@ class Box:
 
     def describe(self):
         self.looks += 1
-        sizes = {"cpu": 1, "cores_max": 1, "disk_mib": 1024, "memory_mib": 1024, "port_map": [], "region_id": "earth"}
+        sizes = {
+            "cpu": 1,
+            "cores_max": 1,
+            "disk_mib": 1024,
+            "memory_mib": 1024,
+            "port_map": [],
+            "region_id": "earth",
+        }
         status = "booting" if self.looks < 3 else "running"
-        return {"id": self.id, "name": self.id, "class": "linux", "status": status, "toolbox_proxy_url": self.url, **sizes}
+        return {
+            "id": self.id,
+            "name": self.id,
+            "class": "linux",
+            "status": status,
+            "toolbox_proxy_url": self.url,
+            **sizes,
+        }
 
 
 class StandIn(http.server.ThreadingHTTPServer):
@@ -104,7 +129,12 @@ class StandIn(http.server.ThreadingHTTPServer):
     def mint(self, box):
         token = uuid.uuid4().hex
         box.tokens[token] = self.token_uses
-        return {"access_token": token, "token_type": "Bearer", "expires_at": "2099-01-01T00:00:00Z", "operations": ["toolbox"]}
+        return {
+            "access_token": token,
+            "token_type": "Bearer",
+            "expires_at": "2099-01-01T00:00:00Z",
+            "operations": ["toolbox"],
+        }
 
     def handle_error(self, request, address):
         if not isinstance(sys.exc_info()[1], ConnectionError):
@@ -131,6 +161,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             data = b"" if body is None else json.dumps(body).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
+            self.send_header("ETag", '"1"')
             self.send_header("Content-Length", str(len(data)))
             self.end_headers()
             self.wfile.write(data)
@@ -182,7 +213,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if verb == "stdin":
             data = checked(StdinRequest, self.body).get("data", "")
             with contextlib.suppress(OSError):
-                process.running.write(base64.b64decode(data) if self.body.get("encoding") == "base64" else data)
+                process.running.write(
+                    base64.b64decode(data) if self.body.get("encoding") == "base64" else data
+                )
             if self.body.get("eof"):
                 process.running.close_stdin()
             if next(self.server.writes) % self.server.fails_every == 0:
@@ -192,8 +225,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.stream(process, seen)
         if verb == "logs":
             has_ended = bool(process.result)
-            frames = [process.frame(index, self.query["encoding"]) for index in range(seen, len(process.frames))]
-            return 200, {"frames": frames, "eof": has_ended, "nextCursor": str(seen + len(frames)), "truncatedHead": False}
+            frames = [
+                process.frame(index, self.query["encoding"]) for index in range(seen, len(process.frames))
+            ]
+            return 200, {
+                "frames": frames,
+                "eof": has_ended,
+                "nextCursor": str(seen + len(frames)),
+                "truncatedHead": False,
+            }
         return 200, process.wait() if verb == "wait" else process.describe()
 
     def stream(self, process, seen):
@@ -204,7 +244,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         for index in range(seen, seen + self.server.frames_per_stream):
             process.wait(index)
             has_ended = index >= len(process.frames)
-            event, data = ("eof", {"cursor": str(index)}) if has_ended else ("log", process.frame(index, self.query["encoding"]))
+            event, data = (
+                ("eof", {"cursor": str(index)})
+                if has_ended
+                else ("log", process.frame(index, self.query["encoding"]))
+            )
             self.wfile.write(f"event: {event}\nid: {data['cursor']}\ndata: {json.dumps(data)}\n\n".encode())
             if has_ended:
                 return None, None

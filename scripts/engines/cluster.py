@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from services import CHECKOUT, DATA, ENGINES, start, succeeds, wait_for, write
+from services import CHECKOUT, DATA, ENGINES, RUNSC, start, succeeds, wait_for, write
 
 BIN = ENGINES / "kubernetes/bin"
 ADDRESS = "10.87.0.1"
@@ -26,7 +26,10 @@ metadata: {name: lax}
 
 
 def kubeconfig(name: str, token: str) -> Path:
-    cluster = {"server": f"https://{ADDRESS}:6443", "certificate-authority": str(DATA / "certs/apiserver.crt")}
+    cluster = {
+        "server": f"https://{ADDRESS}:6443",
+        "certificate-authority": str(DATA / "certs/apiserver.crt"),
+    }
     config = {
         "apiVersion": "v1",
         "kind": "Config",
@@ -47,7 +50,6 @@ def start_runtime(registry: str, kubectl: list[str]) -> None:
     for plugin in Path("/usr/lib/cni").iterdir():
         (DATA / "cni" / plugin.name).symlink_to(plugin)
     (DATA / "cni/policy").symlink_to(Path(__file__).with_name("network_plugin.py"))
-    runsc = write("runsc.toml", '[runsc_config]\nnetwork = "none"\n')
     config = f"""
         version = 2
         root = "{DATA}/containerd"
@@ -58,8 +60,8 @@ def start_runtime(registry: str, kubectl: list[str]) -> None:
         cni = {{ bin_dir = "{DATA}/cni", conf_dir = "{DATA}/cni" }}
         containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
         [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runsc]
-        runtime_type = "io.containerd.runsc.v1"
-        options = {{ TypeUrl = "io.containerd.runsc.v1.options", ConfigPath = "{runsc}" }}
+        runtime_type = "io.containerd.runc.v2"
+        options.BinaryName = "{RUNSC}"
     """
     start("containerd", "containerd", "--config", write("containerd.toml", config))
 
@@ -106,11 +108,15 @@ def start_cluster(registry: str) -> dict[str, str]:
     config = write("kubelet.json", json.dumps(kubelet))
     start("kubelet", BIN / "kubelet", f"--kubeconfig={admin}", f"--config={config}", f"--node-ip={ADDRESS}")
     for manifest in (CHECKOUT / "deploy/kubernetes.yaml", write("extras.yaml", EXTRAS)):
-        subprocess.run([*kubectl, "apply", "--warnings-as-errors", "-f", manifest], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [*kubectl, "apply", "--warnings-as-errors", "-f", manifest], check=True, stdout=subprocess.DEVNULL
+        )
     wait_for("kubelet", lambda: succeeds(*kubectl, "wait", "--for=condition=Ready", "node/node"))
     wait_for("controllers", lambda: succeeds(*kubectl, "get", "serviceaccount/default", "-n", "fumehood"))
     # The tests have the rights that the manifest gives the server, and no more.
-    token = subprocess.check_output([*kubectl, "create", "token", "fumehood", "--duration=6h"], text=True).strip()
+    token = subprocess.check_output(
+        [*kubectl, "create", "token", "fumehood", "--duration=6h"], text=True
+    ).strip()
     return {
         "KUBECONFIG": str(kubeconfig("fumehood", token)),
         "FUMEHOOD_TEST_ADMIN": str(admin),

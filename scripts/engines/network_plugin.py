@@ -19,7 +19,8 @@ if os.environ["CNI_COMMAND"] == "ADD":
     own = (it["metadata"].get("labels", {}) for it in items if it["metadata"]["name"] == pod["K8S_POD_NAME"])
     labels = next(own, {}).items()
     if pod["K8S_POD_NAMESPACE"] != "lax" and any(
-        "Egress" in it["spec"]["policyTypes"] and it["spec"]["podSelector"].get("matchLabels", {}).items() <= labels
+        "Egress" in it["spec"]["policyTypes"]
+        and it["spec"]["podSelector"].get("matchLabels", {}).items() <= labels
         for it in items
         if it["kind"] == "NetworkPolicy"
     ):

@@ -34,7 +34,9 @@ def serve(layer: Path) -> str:
             "config": store("config.v1+json", json.dumps(config).encode()),
             "layers": [files],
         }
-        blobs[f"{name}:latest"] = blobs[str(store("manifest.v1+json", json.dumps(manifest).encode())["digest"])]
+        blobs[f"{name}:latest"] = blobs[
+            str(store("manifest.v1+json", json.dumps(manifest).encode())["digest"])
+        ]
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self) -> None:

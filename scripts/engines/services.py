@@ -10,6 +10,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 ENGINES = CHECKOUT / "target/engines"
 LOGS = ENGINES / "scratch"
 DATA = LOGS / "data"
+RUNSC = DATA / "runsc"
 
 _started: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -24,7 +25,9 @@ def write(name: str, text: str) -> Path:
 def start(name: str, *command: object, env: dict[str, str] | None = None) -> None:
     """It ends with the PID namespace."""
     with open(LOGS / f"{name}.log", "w") as log:
-        _started[name] = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+        _started[name] = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env
+        )
 
 
 def succeeds(*command: object) -> bool:

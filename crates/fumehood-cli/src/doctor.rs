@@ -19,12 +19,15 @@ pub(crate) async fn run(json: bool) -> Result<u8> {
     // Every limit is set, to learn how each would be enforced.
     let config =
         SandboxConfig::builder().memory(ByteSize::mib(512)).cpus(1.0).max_disk(ByteSize::mib(64)).build()?;
-    let providers = Provider::all().iter().map(|provider| tokio::spawn(probe(provider.name()))).collect::<Vec<_>>();
+    let providers =
+        Provider::all().iter().map(|provider| tokio::spawn(probe(provider.name()))).collect::<Vec<_>>();
     let started = Sandbox::with_config(config).await;
     let mut found = serde_json::Map::new();
     for (provider, probing) in Provider::all().iter().zip(providers) {
         let outcome = match (provider.name(), &started) {
-            ("native", Err(error)) => json!({ "usable": false, "detail": error.cause(), "hint": error.hint() }),
+            ("native", Err(error)) => {
+                json!({ "usable": false, "detail": error.cause(), "hint": error.hint() })
+            }
             _ => probing.await?,
         };
         found.insert(provider.name().into(), outcome);
@@ -33,8 +36,11 @@ pub(crate) async fn run(json: bool) -> Result<u8> {
         Ok(sandbox) => sandbox,
         Err(error) if json => {
             let error = json!({ "step": error.step(), "cause": error.cause(), "hint": error.hint() });
-            return report::print(&format!("{:#}\n", json!({ "ok": false, "error": error, "providers": found })))
-                .map(|()| report::FAILURE);
+            return report::print(&format!(
+                "{:#}\n",
+                json!({ "ok": false, "error": error, "providers": found })
+            ))
+            .map(|()| report::FAILURE);
         }
         Err(error) => return report::print(&listing(&found)).and(Err(error.into())),
     };
@@ -82,14 +88,20 @@ async fn probe(name: &str) -> Value {
     let probing = async { SandboxConfig::builder().provider(name).build()?.probe().await };
     match tokio::time::timeout(Duration::from_secs(5), probing).await {
         Ok(Ok(detail)) => json!({ "usable": true, "detail": detail, "hint": null }),
-        Ok(Err(error)) => json!({ "usable": false, "detail": format!("cannot {}: {}", error.step(), error.cause()), "hint": error.hint() }),
-        Err(_) => json!({ "usable": false, "detail": "its engine has not answered in five seconds", "hint": null }),
+        Ok(Err(error)) => {
+            json!({ "usable": false, "detail": format!("cannot {}: {}", error.step(), error.cause()), "hint": error.hint() })
+        }
+        Err(_) => {
+            json!({ "usable": false, "detail": "its engine has not answered in five seconds", "hint": null })
+        }
     }
 }
 
 fn listing(providers: &serde_json::Map<String, Value>) -> String {
     let line = |(name, found): (&String, &Value)| {
-        let (verdict, text) = (if found["usable"] == true { "usable" } else { "no" }, |key| found[key].as_str().map(escape_controls));
+        let (verdict, text) = (if found["usable"] == true { "usable" } else { "no" }, |key| {
+            found[key].as_str().map(escape_controls)
+        });
         let hint = text("hint").map(|hint| format!("{:22}hint: {hint}\n", ""));
         let row = format!("  {name:<12}{verdict:<8}{}", text("detail").unwrap_or_default());
         format!("{}\n{}", row.trim_end(), hint.unwrap_or_default())

@@ -94,14 +94,16 @@ pub(crate) async fn e2b(Arguments { listen, domain, max_sandboxes, policy }: Arg
         .concat();
     // A key that the operator chose stays out of whatever collects this output.
     let is_key_lasting = std::env::var_os(KEY).is_some_and(|given| !given.is_empty());
-    let shown = if is_key_lasting {
-        format!("${KEY}")
-    } else {
-        key.clone()
-    };
+    let shown = if is_key_lasting { format!("${KEY}") } else { key.clone() };
     report::print(&format!("{urls}export E2B_DOMAIN={domain}\nexport E2B_API_KEY={shown}\n"))?;
-    let settings =
-        e2b::Settings { key, is_key_lasting, domain, policy: usual, templates, max_sandboxes: max_sandboxes as usize };
+    let settings = e2b::Settings {
+        key,
+        is_key_lasting,
+        domain,
+        policy: usual,
+        templates,
+        max_sandboxes: max_sandboxes as usize,
+    };
     Ok(e2b::serve(listener, settings, stop).await.map(|()| 0)?)
 }
 

@@ -18,7 +18,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Has a sandbox outlast this process, if its provider allows.
 fn lasting_if_able(builder: SandboxConfigBuilder) -> SandboxConfigBuilder {
-    let is_able = Provider::named(builder.data().provider()).is_ok_and(|provider| provider.can(Capability::Lasting));
+    let is_able =
+        Provider::named(builder.data().provider()).is_ok_and(|provider| provider.can(Capability::Lasting));
     builder.lasting(is_able)
 }
 

@@ -152,7 +152,20 @@ impl Facts {
     pub(crate) fn new(enforced: Enforced, python: Result<PathBuf>) -> Self {
         let (workspace, host_workspace, workspace_is_apart, writable, temp) = Default::default();
         let (env, memory, warnings, longest_work, runner) = Default::default();
-        Self { enforced, workspace, host_workspace, workspace_is_apart, writable, temp, env, python, memory, warnings, longest_work, runner }
+        Self {
+            enforced,
+            workspace,
+            host_workspace,
+            workspace_is_apart,
+            writable,
+            temp,
+            env,
+            python,
+            memory,
+            warnings,
+            longest_work,
+            runner,
+        }
     }
 }
 

@@ -76,8 +76,7 @@ impl Core {
         let snapshot = config.snapshot().map(Snapshot::open).transpose()?;
         resolved.needs_layer = snapshot.as_ref().is_some_and(|(snapshot, _)| snapshot.has_packages());
 
-        let recipe =
-            (!config.preload.is_empty()).then(|| (Provider::of(&config)?.template)(&resolved));
+        let recipe = (!config.preload.is_empty()).then(|| (Provider::of(&config)?.template)(&resolved));
         let (template, warning) = match recipe.transpose()?.flatten() {
             Some(recipe) => match Template::obtain(recipe).await {
                 Ok(template) => (Some(template), None),
@@ -220,7 +219,11 @@ impl Core {
     }
 
     pub(crate) fn lacks(&self, step: &str) -> Error {
-        Error::unsupported(step, format!("the {} provider has no way to", self.provider.name()), "use the native provider")
+        Error::unsupported(
+            step,
+            format!("the {} provider has no way to", self.provider.name()),
+            "use the native provider",
+        )
     }
 
     /// The time that some work gets when it asks for this much.
@@ -286,7 +289,9 @@ impl Core {
     }
 
     pub(crate) fn has_standbys(&self) -> bool {
-        self.config.rollback() && self.provider.can(Capability::KeepsState) && self.facts.runner == Runner::Full
+        self.config.rollback()
+            && self.provider.can(Capability::KeepsState)
+            && self.facts.runner == Runner::Full
     }
 
     /// A limit, as the error of the work that it ended.

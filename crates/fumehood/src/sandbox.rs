@@ -15,8 +15,8 @@ use crate::core::Core;
 use crate::interpreter::Interpreters;
 use crate::{
     Cell, Command, DenyAll, Enforced, Error, FileInfo, FileReader, FileWriter, Language, ModelTool,
-    NetworkPolicy, Output, Provider, Result, SandboxConfig, SandboxConfigData, Snapshot, ToolResult, Transfer, Usage,
-    Watcher, files, fork, model_tools, network, runtime,
+    NetworkPolicy, Output, Provider, Result, SandboxConfig, SandboxConfigData, Snapshot, ToolResult,
+    Transfer, Usage, Watcher, files, fork, model_tools, network, runtime,
 };
 
 /// The kernel refuses a single argument of 128 KiB.
@@ -88,7 +88,8 @@ impl<N: NetworkPolicy> Sandbox<N> {
         let core = Arc::new(runtime::enter(Core::start(config.data, config.hooks, rules, callbacks)).await?);
         let sandbox = Self::around(Interpreters::new(core));
         // A launcher is what knows whether its policy can be had.
-        if !sandbox.config().preload().is_empty() || matches!(sandbox.core.facts.runner, Runner::Launcher(_)) {
+        if !sandbox.config().preload().is_empty() || matches!(sandbox.core.facts.runner, Runner::Launcher(_))
+        {
             runtime::enter(sandbox.interpreters.start_python()).await?;
         }
         Ok(sandbox)

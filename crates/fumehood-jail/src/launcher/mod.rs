@@ -159,7 +159,12 @@ impl Server {
         }
     }
 
-    fn launch(&mut self, Launch { record, plan, bounds, inherit }: Launch, control: OwnedFd, link: Option<OwnedFd>) {
+    fn launch(
+        &mut self,
+        Launch { record, plan, bounds, inherit }: Launch,
+        control: OwnedFd,
+        link: Option<OwnedFd>,
+    ) {
         let (confined, is_nested) = (plan.is_some(), link.is_some());
         if plan.as_ref().is_some_and(|plan| plan.limits.ask_systemd)
             && !std::mem::replace(&mut self.asked_systemd, true)
@@ -209,7 +214,10 @@ impl Server {
     }
 
     fn supervise(&self, bounds: Option<Limits>, record: &Path, control: &OwnedFd) -> Result<Released> {
-        let cgroups = bounds.map(|limits| Cgroups::create(&self.hierarchy, record, &limits)).transpose()?.unwrap_or_default();
+        let cgroups = bounds
+            .map(|limits| Cgroups::create(&self.hierarchy, record, &limits))
+            .transpose()?
+            .unwrap_or_default();
         let init = self.clone_init(false, &cgroups, None)?;
         init.brief(None, control, [])?;
         init.release(control, cgroups)

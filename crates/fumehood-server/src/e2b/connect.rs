@@ -3,11 +3,11 @@
 use std::io;
 use std::time::Duration;
 
+use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, Request};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use axum::Router;
 use axum::routing::MethodRouter;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -31,7 +31,9 @@ const UNREAD: &str = "the output was not read for 15 seconds, so the rest was dr
 
 /// The routes of a service's calls.
 pub(super) fn service<const N: usize>(name: &str, calls: [(&str, MethodRouter); N]) -> Router {
-    calls.into_iter().fold(Router::new(), |router, (call, route)| router.route(&format!("/{name}/{call}"), route))
+    calls
+        .into_iter()
+        .fold(Router::new(), |router, (call, route)| router.route(&format!("/{name}/{call}"), route))
 }
 
 fn frame(flag: u8, value: &Value) -> Bytes {

@@ -25,7 +25,8 @@ pub(super) fn new_token() -> String {
 
 /// A token that any server with the same key arrives at.
 pub(super) fn derive_token(key: &str, purpose: &str) -> String {
-    let tag = ring::hmac::sign(&ring::hmac::Key::new(ring::hmac::HMAC_SHA256, key.as_bytes()), purpose.as_bytes());
+    let tag =
+        ring::hmac::sign(&ring::hmac::Key::new(ring::hmac::HMAC_SHA256, key.as_bytes()), purpose.as_bytes());
     tag.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -50,7 +50,8 @@ pub(super) async fn recover(server: &Arc<Server>) -> Result<()> {
     for policy in server.policies.all() {
         found.extend(policy.build()?.noted().await?);
     }
-    let notes = found.into_iter().filter_map(|(id, text)| Some((id, serde_json::from_str::<Note>(&text).ok()?)));
+    let notes =
+        found.into_iter().filter_map(|(id, text)| Some((id, serde_json::from_str::<Note>(&text).ok()?)));
     let ours = notes.filter(|(_, note)| Some(&note.server) == server.registry.mark().as_ref());
     let adopt = async |(id, note): (String, Note)| {
         let failure = adopt(server, &id, note).await.err();
@@ -60,8 +61,13 @@ pub(super) async fn recover(server: &Arc<Server>) -> Result<()> {
     Ok(())
 }
 
-async fn adopt(server: &Server, id: &str, Note { terms, started, due, is_paused, hosts, .. }: Note) -> Result<()> {
-    let policy = server.policies.find(&terms.policy).ok_or_else(|| Failure::not_found("its template is gone"))?;
+async fn adopt(
+    server: &Server,
+    id: &str,
+    Note { terms, started, due, is_paused, hosts, .. }: Note,
+) -> Result<()> {
+    let policy =
+        server.policies.find(&terms.policy).ok_or_else(|| Failure::not_found("its template is gone"))?;
     let ceiling = policy.data().allow_hosts().unwrap_or_default().to_vec();
     // The operator's policy may be narrower than it was.
     let hosts: Option<Vec<HostPattern>> = hosts.map(|hosts| {

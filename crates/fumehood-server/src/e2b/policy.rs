@@ -57,9 +57,16 @@ pub(super) struct Policies {
 
 impl Policies {
     /// With `lasts`, their sandboxes outlast the server where the provider allows.
-    pub(super) fn new(usual: SandboxConfigBuilder, named: BTreeMap<String, SandboxConfigBuilder>, lasts: bool) -> Self {
+    pub(super) fn new(
+        usual: SandboxConfigBuilder,
+        named: BTreeMap<String, SandboxConfigBuilder>,
+        lasts: bool,
+    ) -> Self {
         let settle = |policy| if lasts { crate::lasting_if_able(policy) } else { policy };
-        Self { usual: settle(usual), named: named.into_iter().map(|(name, policy)| (name, settle(policy))).collect() }
+        Self {
+            usual: settle(usual),
+            named: named.into_iter().map(|(name, policy)| (name, settle(policy))).collect(),
+        }
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = SandboxConfigBuilder> {
@@ -134,7 +141,8 @@ impl Network {
         let ceiling = sandbox.config().allow_hosts();
         let left = self.narrow(ceiling)?;
         // A sandbox with no proxy and no network has nothing to narrow.
-        let is_shut = !sandbox.provider().can(Capability::Network) && sandbox.enforced().get("network") != "none";
+        let is_shut =
+            !sandbox.provider().can(Capability::Network) && sandbox.enforced().get("network") != "none";
         if !is_shut && (left.is_some() || !is_fresh) {
             let hosts = left.clone().unwrap_or_else(|| ceiling.unwrap_or_default().to_vec());
             sandbox.set_network_policy(AllowList::from_iter(hosts)).await?;

@@ -189,7 +189,8 @@ impl Registry {
         let mut added = Vec::new();
         for (sandbox, place) in make.await?.into_iter().zip(std::iter::from_fn(|| places.split(1))) {
             let (processes, watches, contexts, samples, paused, ended, hosts) = Default::default();
-            let [access_token, traffic_token] = ["access", "traffic"].map(|purpose| derive_token(&self.key, &format!("{purpose} {}", sandbox.id())));
+            let [access_token, traffic_token] = ["access", "traffic"]
+                .map(|purpose| derive_token(&self.key, &format!("{purpose} {}", sandbox.id())));
             let started = since.unwrap_or_else(|| from_now(Duration::ZERO));
             let keeper = self.mark().filter(|_| sandbox.provider().can(Capability::Lasting)).map(Into::into);
             let (due, terms) = (watch::Sender::new(from_now(terms.life)), terms.clone());

@@ -322,7 +322,11 @@ impl SandboxConfigData {
         if let Some(id) = &self.attach {
             let step = format!("attach to {id:?}");
             if crate::Provider::of_sandbox(id).is_none_or(|provider| provider.name() != self.provider()) {
-                return refuse(step, "it is not the id of a container or a Pod of this provider's", "give what `id` returned");
+                return refuse(
+                    step,
+                    "it is not the id of a container or a Pod of this provider's",
+                    "give what `id` returned",
+                );
             }
             if self.snapshot.is_some() {
                 return refuse(step, "a snapshot is only for a new sandbox", "leave one of them out");

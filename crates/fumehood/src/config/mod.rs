@@ -9,11 +9,13 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-pub use self::data::{ForwardEnv, SandboxConfigData};
 pub(crate) use self::data::{DEFAULT_MEMORY, Top, TopLevel, check_variable};
+pub use self::data::{ForwardEnv, SandboxConfigData};
 use crate::network::SecretSetting;
 use crate::transcript::Listener;
-use crate::{ByteSize, Capability, DenyAll, HostPattern, HostTool, NetworkPolicy, Provider, Result, TimeLimit, runtime};
+use crate::{
+    ByteSize, Capability, DenyAll, HostPattern, HostTool, NetworkPolicy, Provider, Result, TimeLimit, runtime,
+};
 
 /// The caller's own code, which a sandbox calls.
 #[derive(Clone, Default)]
@@ -189,7 +191,8 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
 
     /// Decides on the hosts that `allow_hosts` does not name.
     pub fn network<M: NetworkPolicy>(self, policy: M) -> SandboxConfigBuilder<M> {
-        let SandboxConfig { mut data, hooks, .. } = if policy.is_set() { self.allow_hosts([]) } else { self }.0;
+        let SandboxConfig { mut data, hooks, .. } =
+            if policy.is_set() { self.allow_hosts([]) } else { self }.0;
         data.has_network_policy = policy.entries().is_none_or(|entries| !entries.is_empty());
         SandboxConfigBuilder(SandboxConfig { data, hooks, network: policy })
     }
@@ -317,7 +320,8 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
     /// The Python to use if none is set and the provider runs one of this machine's.
     #[doc(hidden)]
     pub fn default_python(self, python: impl Into<PathBuf>) -> Self {
-        let is_wanted = |provider: &Provider| provider.can(Capability::HostFiles) && provider.name() != "graalpy";
+        let is_wanted =
+            |provider: &Provider| provider.can(Capability::HostFiles) && provider.name() != "graalpy";
         let is_wanted = self.0.data.python.is_none() && Provider::of(&self.0.data).is_ok_and(is_wanted);
         if is_wanted { self.python(python) } else { self }
     }

@@ -23,7 +23,8 @@ pub(crate) struct Python {
 
 impl Python {
     pub(crate) fn runner(&self) -> Runner {
-        let is_graalpy = self.interpreter.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"graalpy"));
+        let is_graalpy =
+            self.interpreter.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"graalpy"));
         if is_graalpy { Runner::Plain } else { Runner::Full }
     }
 }
@@ -171,7 +172,11 @@ fn add_installation(footprint: &mut Footprint, program: &Path, is_planted: bool)
         ["lib", "lib64"].into_iter().map(|lib| prefix.join(lib).join(name)).chain(libraries());
     let library = candidates.find(|library| library.join("os.py").is_file()).ok_or_else(refusal)?;
     // In a GraalVM, the interpreter's shared libraries lie above it.
-    let prefix = prefix.ancestors().nth(2).filter(|_| prefix.ends_with("languages/python") && !is_planted).unwrap_or(prefix);
+    let prefix = prefix
+        .ancestors()
+        .nth(2)
+        .filter(|_| prefix.ends_with("languages/python") && !is_planted)
+        .unwrap_or(prefix);
     if is_shared(prefix) {
         footprint.paths.push(program.to_owned());
         footprint.add_parts(prefix, libraries());

@@ -48,14 +48,22 @@ pub struct FileInfo {
 
 impl FileInfo {
     /// From the fields of Linux's `stat`.
-    pub(crate) fn new(name: OsString, mode: u32, size: u64, identity: (u64, u64), (seconds, nanoseconds): (i64, u32), target: Option<OsString>) -> Self {
+    pub(crate) fn new(
+        name: OsString,
+        mode: u32,
+        size: u64,
+        identity: (u64, u64),
+        (seconds, nanoseconds): (i64, u32),
+        target: Option<OsString>,
+    ) -> Self {
         let kind = match mode & 0o170_000 {
             0o100_000 => FileKind::File,
             0o040_000 => FileKind::Dir,
             0o120_000 => FileKind::Symlink,
             _ => FileKind::Other,
         };
-        let since_epoch = u64::try_from(seconds).map(|seconds| Duration::new(seconds, nanoseconds.min(999_999_999)));
+        let since_epoch =
+            u64::try_from(seconds).map(|seconds| Duration::new(seconds, nanoseconds.min(999_999_999)));
         let modified = UNIX_EPOCH.checked_add(since_epoch.unwrap_or_default()).unwrap_or(UNIX_EPOCH);
         Self { name, kind, size, mode: mode & 0o7777, modified, target: target.map(PathBuf::from), identity }
     }

@@ -72,16 +72,7 @@ impl Endpoint {
         }
         facts.env.insert("FUMEHOOD_IPC_ENDPOINT".into(), url.into());
 
-        Ok((
-            Self {
-                port,
-                tools,
-                token,
-                callbacks,
-                turns: Arc::new(Semaphore::new(MAX_CALLS)),
-            },
-            listener,
-        ))
+        Ok((Self { port, tools, token, callbacks, turns: Arc::new(Semaphore::new(MAX_CALLS)) }, listener))
     }
 
     /// For a fork, which has the stubs already.

@@ -115,7 +115,10 @@ fn python(core: &Core, settings: &serde_json::Value) -> Result<(Spec, Vec<u8>)> 
     let greeting = [&(sources.len() as u32).to_le_bytes(), sources.as_bytes(), &line(settings)].concat();
     let spec = match &core.facts.runner {
         Runner::Launcher(command) => core.spec("env", command.clone()),
-        _ => core.spec(core.facts.python.clone()?, ["-u", "-c", include_str!("python/boot.py")].map(Into::into).into()),
+        _ => core.spec(
+            core.facts.python.clone()?,
+            ["-u", "-c", include_str!("python/boot.py")].map(Into::into).into(),
+        ),
     };
     Ok((Spec { channel: true, forkable: core.config.forkable(), ..spec }, greeting))
 }

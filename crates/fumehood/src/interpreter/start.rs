@@ -107,9 +107,11 @@ impl Worker {
     ) -> Result<(Self, Vec<String>)> {
         self.send(greeting);
         let mut said = Gathered::new(2000);
-        let is_launched = self.language == Language::Python && matches!(core.facts.runner, Runner::Launcher(_));
+        let is_launched =
+            self.language == Language::Python && matches!(core.facts.runner, Runner::Launcher(_));
         let refusal = |cause: &str| {
-            let hint = "give a JDK with the python-isolate jars of GraalPy 25 or later, or use the mode native";
+            let hint =
+                "give a JDK with the python-isolate jars of GraalPy 25 or later, or use the mode native";
             Error::unsupported(step, text::shorten(cause, 600), hint)
         };
         let ready = async {

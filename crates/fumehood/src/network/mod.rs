@@ -102,14 +102,18 @@ impl Egress {
             Err(error) if core.config.attach.is_none() => return Err(error),
             Err(_) => self.is_anothers.store(true, Ordering::Relaxed),
         }
-        if core.config.allow_hosts.is_some() || !core.config.secrets.is_empty() || core.config.audit_log.is_some() {
+        if core.config.allow_hosts.is_some()
+            || !core.config.secrets.is_empty()
+            || core.config.audit_log.is_some()
+        {
             self.check_own()?;
         }
         self.forward_ports(core, &self.proxy.rules().entries).await
     }
 
     fn check_own(&self) -> Result<()> {
-        let (cause, hint) = ("another client serves this sandbox's network", "set the policy through that client");
+        let (cause, hint) =
+            ("another client serves this sandbox's network", "set the policy through that client");
         match self.is_anothers.load(Ordering::Relaxed) {
             true => Err(Error::unsupported("set the network policy", cause, hint)),
             false => Ok(()),

@@ -39,8 +39,11 @@ pub enum Capability {
 impl Provider {
     /// Refuses settings that this provider would otherwise ignore.
     pub(crate) fn admit(&self, config: &SandboxConfigData) -> Result<()> {
-        use Capability::{Attach, DiskLimit, Fork, Grants, HostFiles, Isolation, Lasting, Limits, Network, Snapshot};
-        let has_hosts = config.has_network_policy || config.allow_hosts().is_some_and(|hosts| !hosts.is_empty());
+        use Capability::{
+            Attach, DiskLimit, Fork, Grants, HostFiles, Isolation, Lasting, Limits, Network, Snapshot,
+        };
+        let has_hosts =
+            config.has_network_policy || config.allow_hosts().is_some_and(|hosts| !hosts.is_empty());
         let needs = [
             ("workspace", config.workspace.is_some(), HostFiles),
             ("packages", !config.packages.is_empty(), HostFiles),
@@ -60,7 +63,8 @@ impl Provider {
             ("attach", config.attach.is_some(), Attach),
             ("lasting", config.lasts, Lasting),
         ];
-        let Some((setting, _, needed)) = needs.into_iter().find(|&(_, set, needed)| set && !self.can(needed)) else {
+        let Some((setting, _, needed)) = needs.into_iter().find(|&(_, set, needed)| set && !self.can(needed))
+        else {
             return self.check_isolation(config, self.isolation);
         };
         let able: Vec<_> = Self::all().iter().filter(|other| other.can(needed)).map(Self::name).collect();
@@ -73,7 +77,11 @@ impl Provider {
             names if names.is_empty() => otherwise,
             names => format!("use the {names} provider, or {otherwise}"),
         };
-        Err(Error::unsupported(format_args!("enforce {setting}"), format!("the {} provider has no way to", self.name), hint))
+        Err(Error::unsupported(
+            format_args!("enforce {setting}"),
+            format!("the {} provider has no way to", self.name),
+            hint,
+        ))
     }
 
     pub(super) fn check_isolation(&self, config: &SandboxConfigData, offered: &[&str]) -> Result<()> {

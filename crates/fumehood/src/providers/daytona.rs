@@ -42,7 +42,8 @@ const START: Duration = Duration::from_secs(300);
 const RESUMPTIONS: u32 = 5;
 
 fn api_url() -> String {
-    variable("DAYTONA_V2_API_URL").map_or("https://api.daytona.com".into(), |url| url.trim_end_matches('/').into())
+    variable("DAYTONA_V2_API_URL")
+        .map_or("https://api.daytona.com".into(), |url| url.trim_end_matches('/').into())
 }
 
 fn api(vendor: &Vendor, method: Method, path: &str) -> RequestBuilder {
@@ -78,9 +79,15 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let path = format!("/sandboxes/{}", vendor::id(&made["id"])?);
     let sandbox = Arc::new(Sandbox { vendor, path, toolbox: text("toolbox_proxy_url"), token });
     let work = async {
-        let late = |_| Error::provider("start the sandbox on Daytona", "it was not running, with its network policy, in five minutes");
+        let late = |_| {
+            Error::provider(
+                "start the sandbox on Daytona",
+                "it was not running, with its network policy, in five minutes",
+            )
+        };
         tokio::time::timeout(START, sandbox.wait(!session.allow_internet_access)).await.map_err(late)??;
-        let (remote, findings) = Remote::connect(sandbox.clone(), sandbox.run(&config).await?, &config, json!({})).await?;
+        let (remote, findings) =
+            Remote::connect(sandbox.clone(), sandbox.run(&config).await?, &config, json!({})).await?;
         remote.finish(&config, &findings, None, |facts| session.apply(facts))
     };
     remote::or_remove(&*sandbox, work).await
@@ -99,25 +106,43 @@ impl Sandbox {
             match found["status"].as_str().unwrap_or_default() {
                 "running" if !is_closed => return Ok(()),
                 "running" => {
-                    let policy = self.ask(Method::GET, "/network-policy").await.map_err(self.vendor.failed(step))?;
+                    let policy =
+                        self.ask(Method::GET, "/network-policy").await.map_err(self.vendor.failed(step))?;
                     if policy["applied"]["block_all"] == true {
                         return Ok(());
                     }
                     if policy["error"].is_string() || policy["desired"]["block_all"] != true {
                         let cause = policy["error"].as_str().unwrap_or("Daytona did not take the policy");
-                        return Err(Error::unsupported("close the sandbox's network", cause, "set allow_internet_access to accept an open one"));
+                        return Err(Error::unsupported(
+                            "close the sandbox's network",
+                            cause,
+                            "set allow_internet_access to accept an open one",
+                        ));
                     }
                 }
                 "queued" | "pending" | "assigned" | "booting" => {}
-                status => return Err(Error::provider(step, format_args!("it is {status}: {}", found["error"].as_str().unwrap_or_default()))),
+                status => {
+                    return Err(Error::provider(
+                        step,
+                        format_args!("it is {status}: {}", found["error"].as_str().unwrap_or_default()),
+                    ));
+                }
             }
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
     }
 
     /// A call on the sandbox's toolbox. A token that has expired is renewed.
-    async fn tool(&self, method: Method, path: &str, add: impl Fn(RequestBuilder) -> RequestBuilder) -> Result<Response, Failure> {
-        let request = || add(self.vendor.client.request(method.clone(), format!("{}{path}", self.toolbox))).bearer_auth(lock(&self.token));
+    async fn tool(
+        &self,
+        method: Method,
+        path: &str,
+        add: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, Failure> {
+        let request = || {
+            add(self.vendor.client.request(method.clone(), format!("{}{path}", self.toolbox)))
+                .bearer_auth(lock(&self.token))
+        };
         match self.vendor.send(request).await {
             Err(Failure { status: Some(StatusCode::UNAUTHORIZED), .. }) => {
                 let minted = self.ask(Method::POST, "/access-token").await?;
@@ -130,11 +155,23 @@ impl Sandbox {
 
     async fn run(self: &Arc<Self>, config: &SandboxConfigData) -> Result<Transport> {
         let body = json!({ "argv": remote::agent_command(config), "kind": "exec", "stdin": "open" });
-        let started = async { vendor::answer(self.tool(Method::POST, "/processes", |request| request.json(&body)).await?).await };
+        let started = async {
+            vendor::answer(self.tool(Method::POST, "/processes", |request| request.json(&body)).await?).await
+        };
         let started = started.await.map_err(self.vendor.failed("start a process on Daytona"))?;
-        let process = Process { sandbox: self.clone(), path: format!("/processes/{}", vendor::id(&started["id"])?) };
-        let log = Log { process: process.clone(), lines: None, event: String::new(), cursor: None, resumptions: 0, opened: Instant::now() };
-        let output = futures_util::stream::try_unfold(log, |mut log| async { Ok(log.next().await?.map(|chunk| (chunk, log))) });
+        let process =
+            Process { sandbox: self.clone(), path: format!("/processes/{}", vendor::id(&started["id"])?) };
+        let log = Log {
+            process: process.clone(),
+            lines: None,
+            event: String::new(),
+            cursor: None,
+            resumptions: 0,
+            opened: Instant::now(),
+        };
+        let output = futures_util::stream::try_unfold(log, |mut log| async {
+            Ok(log.next().await?.map(|chunk| (chunk, log)))
+        });
         Ok(Transport { input: Box::new(process), output: output.boxed() })
     }
 }
@@ -150,7 +187,12 @@ impl Input for Process {
     async fn send(&mut self, batch: Bytes) -> io::Result<()> {
         let body = json!({ "data": BASE64_STANDARD.encode(batch), "encoding": "base64", "eof": false });
         let sent = async {
-            vendor::answer(self.sandbox.tool(Method::POST, &format!("{}/stdin", self.path), |request| request.json(&body)).await?).await
+            vendor::answer(
+                self.sandbox
+                    .tool(Method::POST, &format!("{}/stdin", self.path), |request| request.json(&body))
+                    .await?,
+            )
+            .await
         };
         sent.await.map(drop).map_err(|failure| io::Error::other(failure.cause))
     }
@@ -181,11 +223,23 @@ impl Log {
             }
             tokio::time::sleep(Duration::from_millis(200) * self.resumptions).await;
             self.resumptions += 1;
-            let query = [("follow", Some("true")), ("encoding", Some("base64")), ("cursor", self.cursor.as_deref())];
-            let follow = |request: RequestBuilder| request.query(&query).header("Accept", "text/event-stream");
-            let response = self.process.sandbox.tool(Method::GET, &format!("{}/logs", self.process.path), follow).await;
-            let bytes = response.map_err(|failure| io::Error::other(failure.cause))?.bytes_stream().map_err(io::Error::other);
-            self.lines = Some(FramedRead::new(StreamReader::new(bytes), LinesCodec::new_with_max_length(vendor::MAX_MESSAGE)).boxed());
+            let query =
+                [("follow", Some("true")), ("encoding", Some("base64")), ("cursor", self.cursor.as_deref())];
+            let follow =
+                |request: RequestBuilder| request.query(&query).header("Accept", "text/event-stream");
+            let response =
+                self.process.sandbox.tool(Method::GET, &format!("{}/logs", self.process.path), follow).await;
+            let bytes = response
+                .map_err(|failure| io::Error::other(failure.cause))?
+                .bytes_stream()
+                .map_err(io::Error::other);
+            self.lines = Some(
+                FramedRead::new(
+                    StreamReader::new(bytes),
+                    LinesCodec::new_with_max_length(vendor::MAX_MESSAGE),
+                )
+                .boxed(),
+            );
             self.opened = Instant::now();
         }
     }
@@ -207,11 +261,16 @@ impl Log {
                 "log" if data.is_object() => {
                     (self.cursor, self.resumptions) = (Some(text("cursor").to_owned()), 0);
                     let stream = if text("channel") == "stdout" { Stream::Stdout } else { Stream::Stderr };
-                    return Ok(Some(Chunk { stream, bytes: BASE64_STANDARD.decode(text("data")).map_err(io::Error::other)? }));
+                    return Ok(Some(Chunk {
+                        stream,
+                        bytes: BASE64_STANDARD.decode(text("data")).map_err(io::Error::other)?,
+                    }));
                 }
                 "eof" => return Ok(None),
                 // A warning says that output was dropped.
-                "warning" | "error" => return Err(io::Error::other(format!("Daytona says: {}", text("message")))),
+                "warning" | "error" => {
+                    return Err(io::Error::other(format!("Daytona says: {}", text("message"))));
+                }
                 _ => {}
             }
         }
@@ -221,7 +280,9 @@ impl Log {
 #[async_trait]
 impl Place for Sandbox {
     async fn remove(&self) -> Result<()> {
-        unless_gone(self.ask(Method::DELETE, "").await).map(drop).map_err(self.vendor.failed("delete the sandbox on Daytona"))
+        unless_gone(self.ask(Method::DELETE, "").await)
+            .map(drop)
+            .map_err(self.vendor.failed("delete the sandbox on Daytona"))
     }
 
     async fn explain(&self) -> Option<Error> {

@@ -34,7 +34,8 @@ const RULES: Rules = Rules {
     key_variable: "E2B_API_KEY",
     // A sandbox that has ended answers 502 too.
     may_retry: |status, body| {
-        [429, 502, 503, 504].contains(&status.as_u16()) && !body["message"].as_str().is_some_and(|text| text.contains("was not found"))
+        [429, 502, 503, 504].contains(&status.as_u16())
+            && !body["message"].as_str().is_some_and(|text| text.contains("was not found"))
     },
     pause: Duration::from_millis(500),
 };
@@ -47,7 +48,8 @@ fn domain() -> String {
 }
 
 fn api_url() -> String {
-    variable("E2B_API_URL").map_or_else(|| format!("https://api.{}", domain()), |url| url.trim_end_matches('/').into())
+    variable("E2B_API_URL")
+        .map_or_else(|| format!("https://api.{}", domain()), |url| url.trim_end_matches('/').into())
 }
 
 fn request(config: &SandboxConfigData, session: &Session, id: &str) -> Result<Value> {
@@ -83,13 +85,16 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let body = request(&config, &session, &id)?;
     let create = || api(&vendor, Method::POST, "/v2/sandboxes").header("Idempotency-Key", &id).json(&body);
     let made = vendor.ask(create).await.map_err(vendor.failed("create a sandbox on E2B"))?;
-    let (id, text) = (vendor::id(&made["sandboxID"])?, |name| made[name].as_str().filter(|text| !text.is_empty()));
+    let (id, text) =
+        (vendor::id(&made["sandboxID"])?, |name| made[name].as_str().filter(|text| !text.is_empty()));
     let own = || format!("https://{ENVD_PORT}-{id}.{}", text("domain").map_or_else(domain, str::to_owned));
     let envd = variable("E2B_SANDBOX_URL").map_or_else(own, |url| url.trim_end_matches('/').into());
-    let sandbox = Arc::new(Sandbox { vendor, id, envd, token: text("envdAccessToken").unwrap_or_default().into() });
+    let sandbox =
+        Arc::new(Sandbox { vendor, id, envd, token: text("envdAccessToken").unwrap_or_default().into() });
     let work = async {
         check_envd(text("envdVersion").unwrap_or_default())?;
-        let (remote, findings) = Remote::connect(sandbox.clone(), sandbox.run(&config).await?, &config, json!({})).await?;
+        let (remote, findings) =
+            Remote::connect(sandbox.clone(), sandbox.run(&config).await?, &config, json!({})).await?;
         remote.finish(&config, &findings, None, |facts| session.apply(facts))
     };
     remote::or_remove(&*sandbox, work).await
@@ -109,7 +114,11 @@ fn event(frame: &[u8]) -> io::Result<Value> {
 }
 
 fn output(event: Value) -> io::Result<Chunk> {
-    let (stream, name) = if event["data"]["stderr"].is_string() { (Stream::Stderr, "stderr") } else { (Stream::Stdout, "stdout") };
+    let (stream, name) = if event["data"]["stderr"].is_string() {
+        (Stream::Stderr, "stderr")
+    } else {
+        (Stream::Stdout, "stdout")
+    };
     let bytes = BASE64_STANDARD.decode(event["data"][name].as_str().unwrap_or_default());
     Ok(Chunk { stream, bytes: bytes.map_err(io::Error::other)? })
 }
@@ -123,23 +132,32 @@ impl Sandbox {
 
     async fn run(&self, config: &SandboxConfigData) -> Result<Transport> {
         // As the SDKs do, so that the template's profile sets the PATH.
-        let args: Vec<_> = ["-l", "-c", r#"exec "$0" "$@""#].map(String::from).into_iter().chain(remote::agent_command(config)).collect();
+        let args: Vec<_> = ["-l", "-c", r#"exec "$0" "$@""#]
+            .map(String::from)
+            .into_iter()
+            .chain(remote::agent_command(config))
+            .collect();
         let message = json!({ "process": { "cmd": "/bin/bash", "args": args }, "stdin": true }).to_string();
-        let body = Bytes::from([&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat());
+        let body =
+            Bytes::from([&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat());
         let start = || {
             let request = self.call("Start").header("Content-Type", "application/connect+json");
             request.header("Keepalive-Ping-Interval", "50").body(body.clone())
         };
         let step = "start a process on E2B";
         let response = self.vendor.send(start).await.map_err(self.vendor.failed(step))?;
-        let bytes = StreamReader::new(response.bytes_stream().map_err(|error| io::Error::other(causes(&error))));
+        let bytes =
+            StreamReader::new(response.bytes_stream().map_err(|error| io::Error::other(causes(&error))));
         let mut frames = LengthDelimitedCodec::builder();
         frames.length_field_offset(1).length_adjustment(5).num_skip(0).max_frame_length(vendor::MAX_MESSAGE);
         let mut events = frames.new_read(bytes).map(|frame| event(&frame?)).boxed();
         let first = tokio::time::timeout(Duration::from_secs(60), events.try_next()).await;
         let first = first.map_err(io::Error::from).flatten().map_err(|error| Error::provider(step, error))?;
         let pid = first.and_then(|event| event["start"]["pid"].as_u64());
-        let input = Stdin { sandbox: self.clone(), pid: pid.ok_or_else(|| Error::provider(step, "it did not start"))? };
+        let input = Stdin {
+            sandbox: self.clone(),
+            pid: pid.ok_or_else(|| Error::provider(step, "it did not start"))?,
+        };
         Ok(Transport { input: Box::new(input), output: events.map(|event| output(event?)).boxed() })
     }
 }
@@ -152,7 +170,8 @@ struct Stdin {
 #[async_trait]
 impl Input for Stdin {
     async fn send(&mut self, batch: Bytes) -> io::Result<()> {
-        let body = json!({ "process": { "pid": self.pid }, "input": { "stdin": BASE64_STANDARD.encode(batch) } });
+        let body =
+            json!({ "process": { "pid": self.pid }, "input": { "stdin": BASE64_STANDARD.encode(batch) } });
         let sent = self.sandbox.vendor.ask(|| self.sandbox.call("SendInput").json(&body)).await;
         sent.map(drop).map_err(|failure| io::Error::other(failure.cause))
     }
@@ -161,12 +180,14 @@ impl Input for Stdin {
 #[async_trait]
 impl Place for Sandbox {
     async fn remove(&self) -> Result<()> {
-        let killed = self.vendor.ask(|| api(&self.vendor, Method::DELETE, &format!("/sandboxes/{}", self.id))).await;
+        let killed =
+            self.vendor.ask(|| api(&self.vendor, Method::DELETE, &format!("/sandboxes/{}", self.id))).await;
         unless_gone(killed).map(drop).map_err(self.vendor.failed("kill the sandbox on E2B"))
     }
 
     async fn explain(&self) -> Option<Error> {
-        let found = self.vendor.ask(|| api(&self.vendor, Method::GET, &format!("/sandboxes/{}", self.id))).await;
+        let found =
+            self.vendor.ask(|| api(&self.vendor, Method::GET, &format!("/sandboxes/{}", self.id))).await;
         unless_gone(found).ok()?.is_none().then(vendor::has_ended)
     }
 }

@@ -28,8 +28,11 @@ pub(super) const LOCAL: Provider = Provider {
     ..Provider::PLAIN
 };
 
-pub(super) const PROCESS: Provider =
-    Provider { name: "process", capabilities: &[Capability::HostFiles, Capability::Terminal, Capability::Snapshot], ..LOCAL };
+pub(super) const PROCESS: Provider = Provider {
+    name: "process",
+    capabilities: &[Capability::HostFiles, Capability::Terminal, Capability::Snapshot],
+    ..LOCAL
+};
 
 /// Enough to find commands and to speak UTF-8.
 const FORWARDED: [&str; 6] = ["PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TERM"];
@@ -55,7 +58,13 @@ fn dry_run(config: &SandboxConfigData) -> Result<String> {
 /// With `is_bounded`, cgroups hold it to the limits where they can be had. They stop accidents: a process with the
 /// caller's rights can leave them.
 pub(super) async fn start(config: SandboxConfigData, id: String, is_bounded: bool) -> Result<Started> {
-    let bounds = is_bounded.then(|| Limits { memory: config.memory_limit().bytes(), processes: config.process_limit().into(), cpus: config.cpus, scratch: 0, ask_systemd: false });
+    let bounds = is_bounded.then(|| Limits {
+        memory: config.memory_limit().bytes(),
+        processes: config.process_limit().into(),
+        cpus: config.cpus,
+        scratch: 0,
+        ask_systemd: false,
+    });
     let (env, python) = survey(&config)?;
     let lease = Lease::new(&id)?;
     let workspace = lease.workspace(&config)?;
@@ -81,7 +90,11 @@ pub(super) async fn start(config: SandboxConfigData, id: String, is_bounded: boo
             enforced.set(name, "kernel");
         } else if is_asked {
             let cause = cgroups.shortfall.as_deref().unwrap_or("there is no cgroup for it");
-            return Err(Error::unsupported(format_args!("enforce {name}"), cause, "run it inside the native provider, which needs none"));
+            return Err(Error::unsupported(
+                format_args!("enforce {name}"),
+                cause,
+                "run it inside the native provider, which needs none",
+            ));
         }
     }
     let facts = Facts {

@@ -115,12 +115,18 @@ impl Provider {
     pub fn named(name: &str) -> Result<&'static Self> {
         REGISTRY.iter().find(|provider| provider.name == name).ok_or_else(|| {
             let cause = match name {
-                "docker" | "kubernetes" | "e2b" | "daytona" => format!("this build lacks the cargo feature {name}"),
+                "docker" | "kubernetes" | "e2b" | "daytona" => {
+                    format!("this build lacks the cargo feature {name}")
+                }
                 "native" | "local" | "process" | "graalpy" => "it needs Linux".to_owned(),
                 _ => "there is none of that name".to_owned(),
             };
             let known: Vec<_> = REGISTRY.iter().map(Self::name).collect();
-            Error::config(format_args!("use the provider {name:?}"), cause, format!("choose one of: {}", known.join(", ")))
+            Error::config(
+                format_args!("use the provider {name:?}"),
+                cause,
+                format!("choose one of: {}", known.join(", ")),
+            )
         })
     }
 
@@ -174,7 +180,12 @@ impl Provider {
         Ok(format!("provider: {name}\ntimeout: {timeout}\nmax_output: {output}\n{lists}{rest}"))
     }
 
-    pub(crate) async fn start(&self, config: &SandboxConfigData, id: &str, template: Option<&dyn Nursery>) -> Result<Started> {
+    pub(crate) async fn start(
+        &self,
+        config: &SandboxConfigData,
+        id: &str,
+        template: Option<&dyn Nursery>,
+    ) -> Result<Started> {
         let (backend, facts) = match template {
             Some(template) => template.nest(id, Nesting::Warm(config)).await?,
             None => (self.start)(config.clone(), id.to_owned()).await?,

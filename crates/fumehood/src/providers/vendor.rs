@@ -39,15 +39,26 @@ impl Session {
         let session: Self = super::options(config)?;
         if session.allow_internet_access && config.allow_hosts.is_some() {
             let step = "set both allow_hosts and allow_internet_access";
-            return Err(Error::config(step, "one closes the network and the other opens it", "leave one out"));
+            return Err(Error::config(
+                step,
+                "one closes the network and the other opens it",
+                "leave one out",
+            ));
         }
         session.seconds(config).map(|_| session)
     }
 
     /// When the vendor ends it, if we have not.
     pub(super) fn seconds(&self, config: &SandboxConfigData) -> Result<u64> {
-        let life = self.session_timeout.or(config.ttl()).map_or(Some(Duration::from_secs(300)), TimeLimit::duration);
-        let unbounded = || Error::config("start a sandbox that never ends", "a vendor's is billed until it does", "set session_timeout");
+        let life =
+            self.session_timeout.or(config.ttl()).map_or(Some(Duration::from_secs(300)), TimeLimit::duration);
+        let unbounded = || {
+            Error::config(
+                "start a sandbox that never ends",
+                "a vendor's is billed until it does",
+                "set session_timeout",
+            )
+        };
         life.map(|life| life.as_secs_f64().ceil() as u64).ok_or_else(unbounded)
     }
 
@@ -99,27 +110,41 @@ impl Vendor {
     pub(super) fn new(rules: &'static Rules) -> Result<Self> {
         let (step, name) = (format!("use {}", rules.name), rules.key_variable);
         let hint = format!("set {name} to a key of your {} account", rules.name);
-        let key = variable(name).ok_or_else(|| Error::config(&step, format_args!("{name} is not set"), &hint))?;
+        let key =
+            variable(name).ok_or_else(|| Error::config(&step, format_args!("{name} is not set"), &hint))?;
         if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Error::config(step, format_args!("{name} has a character that no key has"), hint));
         }
         remote::choose_tls_provider();
         // A redirect would take the key along.
-        let client = Client::builder().redirect(reqwest::redirect::Policy::none()).connect_timeout(Duration::from_secs(20));
+        let client = Client::builder()
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(Duration::from_secs(20));
         let client = client.user_agent(concat!("fumehood/", env!("CARGO_PKG_VERSION"))).build();
         Ok(Self { client: client.map_err(|error| Error::provider(step, causes(&error)))?, key, rules })
     }
 
     /// Every request of ours is safe to repeat: it has an idempotency key, or else frames that the agent takes once.
-    pub(super) async fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<reqwest::Response, Failure> {
-        let mut pauses = (0..RETRIES).map(|count| (self.rules.pause * (1 << count)).min(Duration::from_secs(10)));
+    pub(super) async fn send(
+        &self,
+        request: impl Fn() -> RequestBuilder,
+    ) -> Result<reqwest::Response, Failure> {
+        let mut pauses =
+            (0..RETRIES).map(|count| (self.rules.pause * (1 << count)).min(Duration::from_secs(10)));
         loop {
-            let (status, cause, may_retry, asked) = match tokio::time::timeout(PATIENCE, request().send()).await {
+            let (status, cause, may_retry, asked) = match tokio::time::timeout(PATIENCE, request().send())
+                .await
+            {
                 Ok(Ok(response)) if response.status().is_success() => return Ok(response),
                 Ok(Ok(response)) => {
-                    let asked = response.headers().get("retry-after").and_then(|it| it.to_str().ok()?.parse().ok());
+                    let asked =
+                        response.headers().get("retry-after").and_then(|it| it.to_str().ok()?.parse().ok());
                     let (status, body) = (response.status(), answer(response).await.unwrap_or_default());
-                    let cause = format!("{} answered {status}: {}", self.rules.name, body["message"].as_str().unwrap_or_default());
+                    let cause = format!(
+                        "{} answered {status}: {}",
+                        self.rules.name,
+                        body["message"].as_str().unwrap_or_default()
+                    );
                     (Some(status), cause, (self.rules.may_retry)(status, &body), asked)
                 }
                 Ok(Err(error)) => (None, causes(&error), error.is_request() && !error.is_connect(), None),
@@ -129,7 +154,8 @@ impl Vendor {
                 let cause = text::shorten(&cause.replace(&self.key, "(the key)"), 1000).into_owned();
                 return Err(Failure { status, cause });
             };
-            tokio::time::sleep(asked.map_or(pause, |seconds: u64| Duration::from_secs(seconds.min(30)))).await;
+            tokio::time::sleep(asked.map_or(pause, |seconds: u64| Duration::from_secs(seconds.min(30))))
+                .await;
         }
     }
 
@@ -139,9 +165,14 @@ impl Vendor {
 
     pub(super) fn failed<'a>(&'a self, step: &'a str) -> impl Fn(Failure) -> Error + 'a {
         move |Failure { status, cause }| match status.map(|status| status.as_u16()) {
-            Some(401) => Error::config(step, cause, format_args!("check the key in {}", self.rules.key_variable)),
-            Some(400..429) => Error::config(step, cause, "check the provider's options, and your account's limits"),
-            _ => Error::provider(step, cause).with_hint(format_args!("check that {} can be reached, and try again", self.rules.name)),
+            Some(401) => {
+                Error::config(step, cause, format_args!("check the key in {}", self.rules.key_variable))
+            }
+            Some(400..429) => {
+                Error::config(step, cause, "check the provider's options, and your account's limits")
+            }
+            _ => Error::provider(step, cause)
+                .with_hint(format_args!("check that {} can be reached, and try again", self.rules.name)),
         }
     }
 }
@@ -149,15 +180,23 @@ impl Vendor {
 /// Null if it is not JSON.
 pub(super) async fn answer(response: reqwest::Response) -> Result<Value, Failure> {
     let failure = |error: &dyn std::error::Error| Failure { status: None, cause: causes(error) };
-    let body = tokio::time::timeout(PATIENCE, Limited::new(reqwest::Body::from(response), MAX_MESSAGE).collect()).await;
+    let body =
+        tokio::time::timeout(PATIENCE, Limited::new(reqwest::Body::from(response), MAX_MESSAGE).collect())
+            .await;
     let body = body.map_err(|error| failure(&error))?.map_err(|error| failure(&*error))?.to_bytes();
     Ok(serde_json::from_slice(&body).unwrap_or_default())
 }
 
 /// An id from a reply, which goes into paths and host names.
 pub(super) fn id(value: &Value) -> Result<String> {
-    let is_plain = |id: &&str| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    value.as_str().filter(is_plain).map(str::to_owned).ok_or_else(|| Error::provider("start the sandbox", "the reply has no usable id"))
+    let is_plain = |id: &&str| {
+        !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    value
+        .as_str()
+        .filter(is_plain)
+        .map(str::to_owned)
+        .ok_or_else(|| Error::provider("start the sandbox", "the reply has no usable id"))
 }
 
 pub(super) fn has_ended() -> Error {

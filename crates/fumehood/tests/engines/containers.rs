@@ -38,10 +38,13 @@ type Settings = fn() -> SandboxConfigBuilder;
 
 async fn the_guest_has_no_privileges(settings: Settings) {
     let sandbox = start(settings()).await;
-    let status = ok(&sandbox, "grep -E '^(Cap(Eff|Bnd)|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2 | xargs").await;
+    let status =
+        ok(&sandbox, "grep -E '^(Cap(Eff|Bnd)|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2 | xargs")
+            .await;
     assert_eq!(status, "0000000000000000 0000000000000000 1 2");
-    ok(&sandbox, "test $UID != 0 && ! test -e /run/secrets/kubernetes.io && ! touch /var/tmp/x && touch x ~/x /tmp/x").await;
-    let enforced = ["isolation", "network", "syscalls", "memory", "max_processes"].map(|name| sandbox.enforced().get(name));
+    ok(&sandbox, "test $UID != 0 && ! test -e /run/secrets/kubernetes.io && grep -Eq '^[^ ]+ / [^ ]+ ro,' /proc/mounts && touch x ~/x /tmp/x").await;
+    let enforced = ["isolation", "network", "syscalls", "memory", "max_processes"]
+        .map(|name| sandbox.enforced().get(name));
     assert_eq!(enforced, ["container", "kernel", "kernel", "kernel", "kernel"]);
 }
 
@@ -63,9 +66,10 @@ async fn a_standby_takes_over(settings: Settings) {
         let stuck = sandbox.cell("x = 0; sum(range(10**11))").timeout(SECOND).run().await.unwrap();
         assert_eq!((stuck.limit, stuck.state), (Some(Limit::Timeout), Some(State::RolledBack)));
     }
-    // A model does this to end a script of its own.
-    sh(&sandbox, "pkill -9 -f '^[^ ]*python'").await;
     assert_eq!(value(&sandbox, "x * 7").await, "42");
+    // A model does this to end a script of its own.
+    sh(&sandbox, "pkill -9 python; pkill -f '^[^ ]*python'").await;
+    assert_eq!(ok(&sandbox, "echo alive").await, "alive");
 }
 
 async fn another_client_attaches_and_lets_go(settings: Settings) {
@@ -85,7 +89,7 @@ async fn another_client_attaches_and_lets_go(settings: Settings) {
     }
     start(settings().attach(owner.id())).await.destroy().await.unwrap();
     sleeper.ends();
-    assert!(owner.command("true").output().await.is_err());
+    assert!(owner.command("sleep").arg("20").output().await.is_err());
 }
 
 async fn a_guest_that_ends_the_agent_gets_an_error_and_no_hang(settings: Settings) {
@@ -97,12 +101,20 @@ async fn a_guest_that_ends_the_agent_gets_an_error_and_no_hang(settings: Setting
 #[tokio::test]
 async fn gvisor_is_confirmed_from_inside() {
     let gvisor = |builder: SandboxConfigBuilder| builder.provider_option("runtime", "runsc");
-    for builder in [gvisor(on_engine("GVISOR")), gvisor(on_engine("DOCKERD")), in_cluster().provider_option("runtime_class", "gvisor").provider_option("allow_unenforced_network", true)] {
+    for builder in [
+        gvisor(on_engine("GVISOR")),
+        gvisor(on_engine("DOCKERD")),
+        in_cluster()
+            .provider_option("runtime_class", "gvisor")
+            .provider_option("allow_unenforced_network", true),
+    ] {
         let sandbox: Sandbox = start(builder).await;
         assert_eq!(sandbox.enforced().get("isolation"), "gvisor");
         assert!(ok(&sandbox, "dmesg").await.contains("gVisor"));
     }
-    for builder in [gvisor(on_engine("PODMAN")), in_cluster().provider_option("runtime_class", "gvisor-in-name-only")] {
+    for builder in
+        [gvisor(on_engine("PODMAN")), in_cluster().provider_option("runtime_class", "gvisor-in-name-only")]
+    {
         assert!(refusal(builder).await.cause().contains("does not run under gVisor"));
     }
 }

@@ -16,11 +16,15 @@ use fumehood::{Provider, SandboxConfigBuilder};
 use crate::support::{SECOND, config};
 
 fn variable(name: &str) -> String {
-    std::env::var(format!("FUMEHOOD_TEST_{name}")).unwrap_or_else(|_| panic!("run this with `make test-engines`"))
+    std::env::var(format!("FUMEHOOD_TEST_{name}"))
+        .unwrap_or_else(|_| panic!("run this with `make test-engines`"))
 }
 
 fn on_engine(name: &str) -> SandboxConfigBuilder {
-    config().provider("docker").provider_option("host", variable(name)).provider_option("image", variable("IMAGE"))
+    config()
+        .provider("docker")
+        .provider_option("host", variable(name))
+        .provider_option("image", variable("IMAGE"))
 }
 
 fn in_cluster() -> SandboxConfigBuilder {

@@ -14,6 +14,10 @@ if sys.argv[1] == "listen":
 else:
     # A Pod has one user, so the guest could make use of this process.
     resource.setrlimit(resource.RLIMIT_NPROC, (int(sys.argv[1]), int(sys.argv[1])))
-    signal.signal(signal.SIGUSR2, lambda *_: os._exit(0))
+    # It ends if no agent says that its owner has arrived, and when one says that its owner has gone.
+    signal.signal(signal.SIGUSR1, lambda *_: signal.alarm(0))
+    for number in (signal.SIGUSR2, signal.SIGALRM):
+        signal.signal(number, lambda *_: os._exit(0))
+    signal.alarm(300)
     while True:
         signal.pause()

@@ -51,7 +51,10 @@ pub(super) fn processes(config: &SandboxConfigData) -> u32 {
 pub(super) fn describe(config: &SandboxConfigData, request: &impl serde::Serialize) -> String {
     let mut request = serde_json::to_value(request).unwrap_or_default();
     for command in ["/Entrypoint/4", "/spec/containers/0/command/4"] {
-        request.pointer_mut(command).into_iter().for_each(|program| *program = "(waits until the end)".into());
+        request
+            .pointer_mut(command)
+            .into_iter()
+            .for_each(|program| *program = "(waits until the end)".into());
     }
     format!("request: {request:#}\n{}", describe_env(&super::remote::environment(config), config))
 }
@@ -77,10 +80,19 @@ pub(super) struct Terms<'a> {
 
 impl Confinement {
     /// An engine may drop a setting without a word, so what it was asked is checked against what is found.
-    pub(super) fn confirm(&self, config: &SandboxConfigData, terms: &Terms<'_>, facts: &mut Facts) -> Result<()> {
+    pub(super) fn confirm(
+        &self,
+        config: &SandboxConfigData,
+        terms: &Terms<'_>,
+        facts: &mut Facts,
+    ) -> Result<()> {
         if self.is_privileged {
             let hint = "see what changes the engine makes to its containers";
-            return Err(Error::unsupported("confine the container", "it runs as root or with capabilities", hint));
+            return Err(Error::unsupported(
+                "confine the container",
+                "it runs as root or with capabilities",
+                hint,
+            ));
         }
         let means_gvisor = |name: &&str| name.contains("runsc") || name.contains("gvisor");
         if let Some(runtime) = terms.runtime.filter(means_gvisor).filter(|_| !self.is_gvisor) {
@@ -94,7 +106,11 @@ impl Confinement {
         enforced.set("network", "kernel");
         match self.has_seccomp || self.is_gvisor {
             true => enforced.set("syscalls", "kernel"),
-            false => enforced.fall_short("syscalls", "the container has no seccomp filter", "give the engine its default profile"),
+            false => enforced.fall_short(
+                "syscalls",
+                "the container has no seccomp filter",
+                "give the engine its default profile",
+            ),
         }
         let bytes = |size: Option<ByteSize>| size.map(|size| size.bytes() as f64);
         let asked_processes = config.max_processes.map(|_| processes(config).into());
@@ -103,12 +119,18 @@ impl Confinement {
             ("cpus", config.cpus, terms.cpus, self.limits_cpus),
             ("max_processes", asked_processes, terms.processes.map(f64::from), self.limits_processes),
         ];
-        let (cause, hint) = ("the container has no such limit", "a rootless engine needs cgroup v2, and gVisor counts no processes");
+        let (cause, hint) = (
+            "the container has no such limit",
+            "a rootless engine needs cgroup v2, and gVisor counts no processes",
+        );
         for (name, asked, given, is_found) in limits {
             let refuse = |cause, hint| Err(Error::unsupported(format_args!("enforce {name}"), cause, hint));
             match (asked, given.filter(|_| is_found != Some(false))) {
                 (Some(asked), Some(given)) if given > asked * 1.001 => {
-                    return refuse("the container was started with a higher limit", "leave it out, or start a new sandbox");
+                    return refuse(
+                        "the container was started with a higher limit",
+                        "leave it out, or start a new sandbox",
+                    );
                 }
                 (_, Some(_)) => enforced.set(name, "kernel"),
                 (Some(_), None) => return refuse(cause, hint),
@@ -144,7 +166,8 @@ mod tests {
 
     #[test]
     fn a_limit_that_the_engine_dropped_is_refused_if_asked_for_and_else_reported() {
-        let (asked, dropped) = (Some(ByteSize::mib(64)), || Confinement { limits_memory: Some(false), ..SOUND });
+        let (asked, dropped) =
+            (Some(ByteSize::mib(64)), || Confinement { limits_memory: Some(false), ..SOUND });
         assert_eq!(confirm(SOUND, asked).unwrap().get("memory"), "kernel");
         assert_eq!(confirm(dropped(), asked).unwrap_err().step(), "enforce memory");
         assert!(confirm(SOUND, Some(ByteSize::mib(32))).unwrap_err().cause().contains("higher"));

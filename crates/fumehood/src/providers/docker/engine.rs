@@ -22,28 +22,40 @@ fn variable(name: &str) -> Option<String> {
 
 /// The address of the context that `docker context use` chose.
 fn context() -> Option<String> {
-    let folder = variable("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".docker")))?;
+    let folder =
+        variable("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".docker")))?;
     let read = |path: PathBuf, pointer: &str| {
         let settings: Value = serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
         Some(settings.pointer(pointer)?.as_str()?.to_owned())
     };
     let name = variable("DOCKER_CONTEXT").or_else(|| read(folder.join("config.json"), "/currentContext"))?;
-    let hash: String = digest(&SHA256, name.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    let hash: String =
+        digest(&SHA256, name.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
     read(folder.join("contexts/meta").join(hash).join("meta.json"), "/Endpoints/docker/Host")
 }
 
 fn locate(named: Option<&str>) -> Result<String> {
-    let chosen = named.map(str::to_owned).or_else(|| variable("DOCKER_HOST")).or_else(|| variable("CONTAINER_HOST"));
+    let chosen =
+        named.map(str::to_owned).or_else(|| variable("DOCKER_HOST")).or_else(|| variable("CONTAINER_HOST"));
     if let Some(address) = chosen.or_else(context) {
         return Ok(if address.starts_with('/') { format!("unix://{address}") } else { address });
     }
-    let own = dirs::runtime_dir().into_iter().flat_map(|folder| ["docker.sock", "podman/podman.sock"].map(|name| folder.join(name)));
-    let sockets: Vec<_> =
-        [PathBuf::from("/var/run/docker.sock")].into_iter().chain(own).chain(["/run/podman/podman.sock".into()]).collect();
+    let own = dirs::runtime_dir()
+        .into_iter()
+        .flat_map(|folder| ["docker.sock", "podman/podman.sock"].map(|name| folder.join(name)));
+    let sockets: Vec<_> = [PathBuf::from("/var/run/docker.sock")]
+        .into_iter()
+        .chain(own)
+        .chain(["/run/podman/podman.sock".into()])
+        .collect();
     let found = sockets.iter().find(|socket| socket.exists());
     found.map(|socket| format!("unix://{}", socket.display())).ok_or_else(|| {
         let tried: Vec<_> = sockets.iter().map(|socket| socket.to_string_lossy()).collect();
-        Error::config("find a Docker engine", format_args!("there is no socket at {}", tried.join(", ")), HINT)
+        Error::config(
+            "find a Docker engine",
+            format_args!("there is no socket at {}", tried.join(", ")),
+            HINT,
+        )
     })
 }
 
@@ -54,7 +66,9 @@ pub(super) async fn connect(named: Option<&str>) -> Result<(Docker, String)> {
     let connected = async { Docker::connect_with_host(&address)?.negotiate_version().await };
     match connected.await {
         Ok(engine) => Ok((engine, address)),
-        Err(error) => Err(Error::config(format_args!("reach a Docker engine at {address}"), causes(&error), HINT)),
+        Err(error) => {
+            Err(Error::config(format_args!("reach a Docker engine at {address}"), causes(&error), HINT))
+        }
     }
 }
 
@@ -64,9 +78,8 @@ pub(super) fn has_status(error: &Failure, status: u16) -> bool {
 
 pub(super) fn cause(error: &Failure) -> String {
     match error {
-        Failure::DockerResponseServerError { message, .. } | Failure::DockerStreamError { error: message } => {
-            message.trim().to_owned()
-        }
+        Failure::DockerResponseServerError { message, .. }
+        | Failure::DockerStreamError { error: message } => message.trim().to_owned(),
         other => causes(other),
     }
 }

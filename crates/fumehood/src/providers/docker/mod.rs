@@ -84,7 +84,11 @@ fn request(config: &SandboxConfigData, options: &Options) -> ContainerCreateBody
         memory: Some(memory),
         memory_swap: Some(memory),
         nano_cpus: config.cpus.map(|cores| (cores * 1e9) as i64),
-        pids_limit: Some(i64::from(if options.runtime.is_some() { 2 * processes + GVISOR_THREADS } else { processes })),
+        pids_limit: Some(i64::from(if options.runtime.is_some() {
+            2 * processes + GVISOR_THREADS
+        } else {
+            processes
+        })),
         runtime: options.runtime.clone(),
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
         ..HostConfig::default()
@@ -115,7 +119,8 @@ struct Container {
 async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let options: Options = options(&config)?;
     let (engine, _) = engine::connect(options.host.as_deref()).await?;
-    let container = Arc::new(Container { engine, name: format!("fumehood-{id}"), heartbeat: Mutex::default() });
+    let container =
+        Arc::new(Container { engine, name: format!("fumehood-{id}"), heartbeat: Mutex::default() });
     if config.attach.is_some() {
         return container.enter(&config, &options).await;
     }
@@ -130,12 +135,17 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
 
 /// An owner that was killed between making a container and starting it has left it behind.
 async fn sweep(engine: &Docker) {
-    let filters = [("label", LABEL), ("status", "created")].map(|(name, value)| (name.into(), vec![value.into()]));
-    let options = ListContainersOptions { all: true, filters: Some(HashMap::from(filters)), ..Default::default() };
+    let filters =
+        [("label", LABEL), ("status", "created")].map(|(name, value)| (name.into(), vec![value.into()]));
+    let options =
+        ListContainersOptions { all: true, filters: Some(HashMap::from(filters)), ..Default::default() };
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
     for found in engine.list_containers(Some(options)).await.unwrap_or_default() {
         if let Some(id) = found.id.filter(|_| found.created.is_some_and(|created| now - created > 600)) {
-            engine.remove_container(&id, Some(RemoveContainerOptions { v: true, ..Default::default() })).await.ok();
+            engine
+                .remove_container(&id, Some(RemoveContainerOptions { v: true, ..Default::default() }))
+                .await
+                .ok();
         }
     }
 }
@@ -144,12 +154,17 @@ impl Container {
     async fn run(&self, request: ContainerCreateBody) -> Result<()> {
         let (Self { engine, name, .. }, step) = (self, "start the container");
         let refused = |error| {
-            Error::config(step, cause(&error), "check the runtime, and that the image has Python 3.9 or later")
+            Error::config(
+                step,
+                cause(&error),
+                "check the runtime, and that the image has Python 3.9 or later",
+            )
         };
         let named = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
         engine.create_container(Some(named), request).await.map_err(refused)?;
         // Before the start, so that it never runs without an owner.
-        let streams = AttachContainerOptions { stream: true, stdin: true, stderr: true, ..Default::default() };
+        let streams =
+            AttachContainerOptions { stream: true, stdin: true, stderr: true, ..Default::default() };
         let mut held = engine.attach_container(name, Some(streams)).await.map_err(refused)?;
         *lock(&self.heartbeat) = Some(Scoped(tokio::spawn(async move {
             loop {
@@ -163,11 +178,15 @@ impl Container {
 
     async fn enter(self: &Arc<Self>, config: &SandboxConfigData, options: &Options) -> Result<Started> {
         let (Self { engine, name, .. }, step) = (&**self, "enter the container");
-        let found = engine.inspect_container(name, None).await.map_err(|error| match has_status(&error, 404) {
-            true if config.attach.is_some() => Error::closed(format_args!("attach to the container {name}")),
-            _ => failed(step)(error),
-        })?;
-        let (given, able) = (found.host_config.unwrap_or_default(), engine.info().await.map_err(failed(step))?);
+        let found =
+            engine.inspect_container(name, None).await.map_err(|error| match has_status(&error, 404) {
+                true if config.attach.is_some() => {
+                    Error::closed(format_args!("attach to the container {name}"))
+                }
+                _ => failed(step)(error),
+            })?;
+        let (given, able) =
+            (found.host_config.unwrap_or_default(), engine.info().await.map_err(failed(step))?);
         let exec = ExecConfig {
             cmd: Some(remote::agent_command(config)),
             user: Some(GUEST.into()),
@@ -177,7 +196,9 @@ impl Container {
             ..ExecConfig::default()
         };
         let exec = engine.create_exec(name, exec).await.map_err(failed(step))?;
-        let StartExecResults::Attached { input, output } = engine.start_exec(&exec.id, None).await.map_err(failed(step))? else {
+        let StartExecResults::Attached { input, output } =
+            engine.start_exec(&exec.id, None).await.map_err(failed(step))?
+        else {
             return Err(Error::provider(step, "the engine gave no streams"));
         };
         let output = output.map_err(|error| io::Error::other(cause(&error))).map_ok(|output| match output {
@@ -187,20 +208,31 @@ impl Container {
         // Another runtime has processes of its own in the cgroup, and a kernel that is this guest's alone.
         let own_limit = options.runtime.as_ref().map(|_| container::processes(config));
         let transport = Transport { input: Box::new(input), output: output.boxed() };
-        let (remote, findings) = Remote::connect(self.clone(), transport, config, json!({ "processes": own_limit })).await?;
+        let (remote, findings) =
+            Remote::connect(self.clone(), transport, config, json!({ "processes": own_limit })).await?;
 
-        let is_set = |limit: Option<i64>, can: Option<bool>| limit.filter(|&limit| limit > 0 && can != Some(false));
+        let is_set =
+            |limit: Option<i64>, can: Option<bool>| limit.filter(|&limit| limit > 0 && can != Some(false));
         let terms = Terms {
             runtime: options.runtime.as_deref(),
             memory: is_set(given.memory, able.memory_limit).map(|bytes| ByteSize::new(bytes.unsigned_abs())),
             cpus: is_set(given.nano_cpus, able.cpu_cfs_quota).map(|billionths| billionths as f64 / 1e9),
-            processes: is_set(given.pids_limit, able.pids_limit).map(|count| own_limit.unwrap_or(count as u32)),
+            processes: is_set(given.pids_limit, able.pids_limit)
+                .map(|count| own_limit.unwrap_or(count as u32)),
         };
-        if let Some(runtime) = terms.runtime.filter(|runtime| !runtime.contains("runsc") && given.runtime != options.runtime) {
+        if let Some(runtime) =
+            terms.runtime.filter(|runtime| !runtime.contains("runsc") && given.runtime != options.runtime)
+        {
             let hint = "register it with the engine; Podman takes no such request";
-            return Err(Error::unsupported(format_args!("use the runtime {runtime:?}"), "the engine used another", hint));
+            return Err(Error::unsupported(
+                format_args!("use the runtime {runtime:?}"),
+                "the engine used another",
+                hint,
+            ));
         }
-        remote.finish(config, &findings, Some(WORKSPACE), |facts| findings.confinement.confirm(config, &terms, facts))
+        remote.finish(config, &findings, Some(WORKSPACE), |facts| {
+            findings.confinement.confirm(config, &terms, facts)
+        })
     }
 }
 
@@ -221,7 +253,8 @@ impl Place for Container {
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        Err(failed("remove the container")(error).with_hint(format_args!("run `docker rm --force {}`", self.name)))
+        Err(failed("remove the container")(error)
+            .with_hint(format_args!("run `docker rm --force {}`", self.name)))
     }
 
     async fn explain(&self) -> Option<Error> {

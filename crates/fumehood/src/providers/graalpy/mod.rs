@@ -73,7 +73,11 @@ fn interpreter(config: &SandboxConfigData) -> Result<PathBuf> {
     let python = discover::python(Some(&named), &[]).map_err(|error| error.with_hint(hint))?;
     match python.runner() {
         Runner::Plain => Ok(named),
-        _ => Err(Error::config(format_args!("use {} as GraalPy", named.display()), "it is another Python", hint)),
+        _ => Err(Error::config(
+            format_args!("use {} as GraalPy", named.display()),
+            "it is another Python",
+            hint,
+        )),
     }
 }
 
@@ -89,7 +93,11 @@ fn resolve(config: &SandboxConfigData) -> Result<(Provider, SandboxConfigData, O
         return Ok((if options.mode == Mode::Native { NATIVE } else { LOCAL }, config, None));
     }
     let missing = |path: &Path, error| {
-        Error::config(format_args!("use {}", path.display()), error, "name a JDK's java, and the jars of GraalPy's isolate as classpath")
+        Error::config(
+            format_args!("use {}", path.display()),
+            error,
+            "name a JDK's java, and the jars of GraalPy's isolate as classpath",
+        )
     };
     let java = options.java.or_else(|| Some(Path::new(&std::env::var_os("JAVA_HOME")?).join("bin/java")));
     let java = java.or_else(|| discover::on_path("java".as_ref()).next()).unwrap_or_else(|| "java".into());
@@ -110,7 +118,9 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let (host, config, launcher) = resolve(&config)?;
     if !host.can(Capability::Isolation) {
         let (backend, mut facts) = local::start(config, id, true).await?;
-        facts.warnings.push("GraalPy's subprocess mode is for trusted code only: it has your own rights.".into());
+        facts
+            .warnings
+            .push("GraalPy's subprocess mode is for trusted code only: it has your own rights.".into());
         return Ok((backend, facts));
     }
     let (backend, mut facts) = (host.start)(config, id).await?;

@@ -38,7 +38,9 @@ impl Cluster {
         let chosen = KubeConfigOptions { context: options.context.clone(), ..Default::default() };
         let is_inside = options.context.is_none() && std::env::var_os("KUBECONFIG").is_none();
         let config = match (&options.kubeconfig, Config::incluster().ok().filter(|_| is_inside)) {
-            (Some(path), _) => async { Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &chosen).await }.await,
+            (Some(path), _) => {
+                async { Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &chosen).await }.await
+            }
             (None, Some(config)) => Ok(config),
             (None, None) => Config::from_kubeconfig(&chosen).await,
         };
@@ -48,8 +50,13 @@ impl Cluster {
         };
         let config = config.map_err(|error| unusable(&error))?;
         let namespace = options.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        if namespace.is_empty() || !namespace.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
-            return Err(Error::config(format_args!("use the namespace {namespace:?}"), "it is no name", "give one such as fumehood"));
+        if namespace.is_empty() || !namespace.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        {
+            return Err(Error::config(
+                format_args!("use the namespace {namespace:?}"),
+                "it is no name",
+                "give one such as fumehood",
+            ));
         }
         let address = config.cluster_url.to_string();
         Ok(Self { client: config.try_into().map_err(|error| unusable(&error))?, namespace, address })
@@ -58,16 +65,22 @@ impl Cluster {
     fn at(&self, kind: Kind) -> Request {
         Request::new(match kind {
             Kind::Pods => format!("/api/v1/namespaces/{}/pods", self.namespace),
-            Kind::NetworkPolicies => format!("/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies", self.namespace),
+            Kind::NetworkPolicies => {
+                format!("/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies", self.namespace)
+            }
         })
     }
 
     fn failed(&self, step: &str, error: &kube::Error) -> Error {
         match error {
-            kube::Error::Api(status) if status.code == 401 => Error::config(step, &status.message, "log in to the cluster again"),
-            kube::Error::Api(status) if status.code < 500 => {
-                Error::config(step, &status.message, "deploy/kubernetes.yaml has the rights and the policy that are needed")
+            kube::Error::Api(status) if status.code == 401 => {
+                Error::config(step, &status.message, "log in to the cluster again")
             }
+            kube::Error::Api(status) if status.code < 500 => Error::config(
+                step,
+                &status.message,
+                "deploy/kubernetes.yaml has the rights and the policy that are needed",
+            ),
             kube::Error::Api(status) => Error::provider(step, &status.message),
             other => Error::provider(step, format_args!("{}: {}", self.address, causes(other)))
                 .with_hint("check the cluster's address in KUBECONFIG"),
@@ -92,13 +105,18 @@ impl Cluster {
 
     /// Gives `None` if there is one of that name.
     pub(super) async fn create(&self, kind: Kind, object: &Value) -> Result<Option<Value>> {
-        let step = format!("create a {} in the namespace {}", object["kind"].as_str().unwrap_or_default(), self.namespace);
+        let step = format!(
+            "create a {} in the namespace {}",
+            object["kind"].as_str().unwrap_or_default(),
+            self.namespace
+        );
         self.send(&step, self.at(kind).create(&PostParams::default(), object.to_string().into()), 409).await
     }
 
     pub(super) async fn list(&self, kind: Kind, labels: &str) -> Result<Vec<Value>> {
         let request = self.at(kind).list(&ListParams::default().labels(labels));
-        let listed = self.send(&format!("list what the namespace {} has", self.namespace), request, 0).await?;
+        let listed =
+            self.send(&format!("list what the namespace {} has", self.namespace), request, 0).await?;
         Ok(listed.and_then(|mut list| serde_json::from_value(list["items"].take()).ok()).unwrap_or_default())
     }
 
@@ -108,7 +126,9 @@ impl Cluster {
 
     pub(super) async fn annotate(&self, name: &str, key: &str, text: &str) -> Result<()> {
         let patch = Patch::Merge(serde_json::json!({ "metadata": { "annotations": { key: text } } }));
-        self.send("annotate the Pod", self.at(Kind::Pods).patch(name, &PatchParams::default(), &patch), 0).await.map(drop)
+        self.send("annotate the Pod", self.at(Kind::Pods).patch(name, &PatchParams::default(), &patch), 0)
+            .await
+            .map(drop)
     }
 
     pub(super) async fn delete(&self, name: &str) -> Result<()> {
@@ -120,18 +140,23 @@ impl Cluster {
         let (pods, step) = (Api::<Pod>::namespaced(self.client.clone(), &self.namespace), "enter the Pod");
         let streams = AttachParams::default().container(container).stdin(true);
         let streams = streams.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
-        let mut process = pods.exec(name, command, &streams).await.map_err(|error| self.failed(step, &error))?;
+        let mut process =
+            pods.exec(name, command, &streams).await.map_err(|error| self.failed(step, &error))?;
         let ((input, stdout), stderr) = (process.stdin().zip(process.stdout()).zip(process.stderr()))
             .ok_or_else(|| Error::provider(step, "the cluster gave no streams"))?;
         let chunks = |reader: Box<dyn tokio::io::AsyncRead + Send + Unpin>, stream| {
-            ReaderStream::with_capacity(reader, BUFFER).map_ok(move |bytes| Chunk { stream, bytes: bytes.into() })
+            ReaderStream::with_capacity(reader, BUFFER)
+                .map_ok(move |bytes| Chunk { stream, bytes: bytes.into() })
         };
         // It also holds the connection open.
         let verdict = stream::once(async move {
-            let message = async { Some(process.take_status()?.await?.message?) }.await;
+            let message = async { process.take_status()?.await?.message }.await;
             io::Result::Ok(Chunk { stream: Stream::Stderr, bytes: message.unwrap_or_default().into() })
         });
-        let output = stream::select(chunks(Box::new(stdout), Stream::Stdout), chunks(Box::new(stderr), Stream::Stderr));
+        let output = stream::select(
+            chunks(Box::new(stdout), Stream::Stdout),
+            chunks(Box::new(stderr), Stream::Stderr),
+        );
         Ok(Transport { input: Box::new(input), output: output.chain(verdict).boxed() })
     }
 }

@@ -12,7 +12,8 @@ use crate::{SandboxConfigData, TimeLimit};
 pub(super) const CONTAINER: &str = "sandbox";
 pub(super) const PROBE_PORT: u16 = 8080;
 /// Selects sandboxes and probes.
-pub(super) const OURS: &str = "app.kubernetes.io/name=fumehood,app.kubernetes.io/component in (sandbox,probe)";
+pub(super) const OURS: &str =
+    "app.kubernetes.io/name=fumehood,app.kubernetes.io/component in (sandbox,probe)";
 const USUAL_LIFE: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) fn labels(component: &str) -> Value {
@@ -20,14 +21,19 @@ pub(super) fn labels(component: &str) -> Value {
 }
 
 /// It meets the `restricted` Pod Security Standard.
-fn restricted(name: &str, component: &str, options: &Options, life: Option<Duration>, mut container: Value) -> Value {
+fn restricted(
+    name: &str,
+    component: &str,
+    options: &Options,
+    life: Option<Duration>,
+    mut container: Value,
+) -> Value {
     // RLIMIT_NPROC counts a user's processes on the whole node, so each Pod is a user of its own.
     let user = options.user.unwrap_or_else(|| fastrand::u32(1_000_000..2_000_000_000));
     container["name"] = CONTAINER.into();
     container["image"] = options.image.as_str().into();
     container["imagePullPolicy"] = "IfNotPresent".into();
-    container["securityContext"] =
-        json!({ "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": { "drop": ["ALL"] } });
+    container["securityContext"] = json!({ "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": { "drop": ["ALL"] } });
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -70,8 +76,15 @@ pub(super) fn sandbox(name: &str, config: &SandboxConfigData, options: &Options)
         "resources": { "limits": limits, "requests": requests },
         "volumeMounts": container::WRITABLE.map(|path| json!({ "name": volume(path), "mountPath": path })),
     });
-    let mut pod = restricted(name, "sandbox", options, config.ttl().map_or(Some(USUAL_LIFE), TimeLimit::duration), container);
-    pod["spec"]["volumes"] = json!(container::WRITABLE.map(|path| json!({ "name": volume(path), "emptyDir": {} })));
+    let mut pod = restricted(
+        name,
+        "sandbox",
+        options,
+        config.ttl().map_or(Some(USUAL_LIFE), TimeLimit::duration),
+        container,
+    );
+    pod["spec"]["volumes"] =
+        json!(container::WRITABLE.map(|path| json!({ "name": volume(path), "emptyDir": {} })));
     pod
 }
 
@@ -86,9 +99,16 @@ pub(super) fn probe(name: &str, sandbox: &Value, config: &SandboxConfigData, opt
         "resources": { "limits": { "memory": "128Mi", "cpu": "1" }, "requests": { "memory": "16Mi", "cpu": "10m" } },
         "readinessProbe": { "tcpSocket": { "port": PROBE_PORT }, "periodSeconds": 1 },
     });
-    let mut pod = restricted(name, "probe", options, Some(options.start_timeout.duration().unwrap_or(USUAL_LIFE) * 2), container);
+    let mut pod = restricted(
+        name,
+        "probe",
+        options,
+        Some(options.start_timeout.duration().unwrap_or(USUAL_LIFE) * 2),
+        container,
+    );
     let owner = &sandbox["metadata"];
-    pod["metadata"]["ownerReferences"] = json!([{ "apiVersion": "v1", "kind": "Pod", "name": owner["name"], "uid": owner["uid"] }]);
+    pod["metadata"]["ownerReferences"] =
+        json!([{ "apiVersion": "v1", "kind": "Pod", "name": owner["name"], "uid": owner["uid"] }]);
     pod
 }
 

@@ -27,7 +27,9 @@ pub(super) const KUBERNETES: Provider = Provider {
     capabilities: &container::CAPABILITIES,
     id_prefix: "pod",
     choose: |config| options::<Options>(config).map(|_| None),
-    dry_run: |config| Ok(container::describe(config, &manifest::sandbox("(generated)", config, &options(config)?))),
+    dry_run: |config| {
+        Ok(container::describe(config, &manifest::sandbox("(generated)", config, &options(config)?)))
+    },
     probe: |config| Box::pin(probe(config)),
     noted: |config| Box::pin(noted(config)),
     start: |config, id| Box::pin(remote::see_through(start(config, id))),
@@ -85,7 +87,9 @@ async fn probe(config: SandboxConfigData) -> Result<String> {
 async fn noted(config: SandboxConfigData) -> Result<Vec<(String, String)>> {
     let pods = Cluster::connect(&options(&config)?).await?.list(Kind::Pods, manifest::OURS).await?;
     let describe = |pod: &Value| {
-        let note = pod["metadata"]["annotations"][pod::NOTE].as_str().filter(|_| pod["status"]["phase"] == "Running")?;
+        let note = pod["metadata"]["annotations"][pod::NOTE]
+            .as_str()
+            .filter(|_| pod["status"]["phase"] == "Running")?;
         Some((text(pod, "/metadata/name").strip_prefix(PREFIX)?.to_owned(), note.to_owned()))
     };
     Ok(pods.iter().filter_map(describe).collect())
@@ -122,7 +126,12 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let work = async {
         let created = cluster.create(Kind::Pods, &manifest::sandbox(&pod.name, &config, &options)).await?;
         if is_checked {
-            cluster.create(Kind::Pods, &manifest::probe(&probe.name, &created.unwrap_or_default(), &config, &options)).await?;
+            cluster
+                .create(
+                    Kind::Pods,
+                    &manifest::probe(&probe.name, &created.unwrap_or_default(), &config, &options),
+                )
+                .await?;
         }
         enter(pod.clone(), &config, deadline, is_checked.then_some(&probe)).await
     };
@@ -142,9 +151,11 @@ async fn enter(
 ) -> Result<Started> {
     let found = pod.ready(deadline).await?;
     let (container, is_new) = (&found["spec"]["containers"][0], config.attach.is_none());
-    let processes = container["command"].as_array().and_then(|words| words.last()?.as_str()?.parse::<u32>().ok());
+    let processes =
+        container["command"].as_array().and_then(|words| words.last()?.as_str()?.parse::<u32>().ok());
     let transport = pod.cluster.exec(&pod.name, manifest::CONTAINER, remote::agent_command(config)).await?;
-    let wishes = json!({ "processes": processes, "owns_pod": is_new && !config.lasts });
+    // The Pod's pause process is the same user's.
+    let wishes = json!({ "processes": processes.map(|count| count + 1), "is_pod": true, "owns_pod": is_new && !config.lasts });
     let (remote, findings) = Remote::connect(pod.clone(), transport, config, wishes).await?;
 
     if let Some(probe) = probe {
@@ -158,13 +169,20 @@ async fn enter(
     if is_new {
         pod.cluster.annotate(&pod.name, NETWORK, network).await?;
     } else if network.is_empty() {
-        return Err(Error::config(format_args!("attach to {}", pod.name), "its start has not finished", "try again"));
+        return Err(Error::config(
+            format_args!("attach to {}", pod.name),
+            "its start has not finished",
+            "try again",
+        ));
     }
     let limits = &container["resources"]["limits"];
     let terms = Terms {
         runtime: found["spec"]["runtimeClassName"].as_str(),
         memory: limits["memory"].as_str().and_then(quantity),
-        cpus: limits["cpu"].as_str().and_then(|text| text.strip_suffix('m').map_or_else(|| text.parse().ok(), |text| Some(text.parse::<f64>().ok()? / 1000.0))),
+        cpus: limits["cpu"].as_str().and_then(|text| {
+            text.strip_suffix('m')
+                .map_or_else(|| text.parse().ok(), |text| Some(text.parse::<f64>().ok()? / 1000.0))
+        }),
         processes,
     };
     remote.finish(config, &findings, Some(WORKSPACE), |facts| {
@@ -182,6 +200,8 @@ async fn enter(
 /// The cluster may give a number of bytes back with a decimal suffix.
 fn quantity(text: &str) -> Option<ByteSize> {
     let scales = [("k", 1_000), ("M", 1_000_000), ("G", 1_000_000_000)];
-    let decimal = scales.into_iter().find_map(|(suffix, scale)| text.strip_suffix(suffix)?.parse::<u64>().ok()?.checked_mul(scale));
+    let decimal = scales
+        .into_iter()
+        .find_map(|(suffix, scale)| text.strip_suffix(suffix)?.parse::<u64>().ok()?.checked_mul(scale));
     decimal.map(ByteSize::new).or_else(|| text.parse().ok())
 }

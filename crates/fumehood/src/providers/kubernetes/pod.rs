@@ -32,22 +32,31 @@ fn state(pod: &Value) -> &Value {
 
 /// Why it will never run, or runs no more, with a hint.
 fn fate(pod: &Value) -> Option<(String, &'static str)> {
-    let (waiting, ended, disruption) = (&state(pod)["waiting"], &state(pod)["terminated"], condition(pod, "DisruptionTarget"));
-    let said = |about: &Value| [text(about, "/reason"), text(about, "/message")].join(": ").trim_matches([':', ' ']).to_owned();
+    let (waiting, ended, disruption) =
+        (&state(pod)["waiting"], &state(pod)["terminated"], condition(pod, "DisruptionTarget"));
+    let said = |about: &Value| {
+        [text(about, "/reason"), text(about, "/message")].join(": ").trim_matches([':', ' ']).to_owned()
+    };
     let again = "start a new sandbox";
     Some(match (text(pod, "/status/reason"), text(waiting, "/reason"), text(ended, "/reason")) {
         ("DeadlineExceeded", ..) => ("its Pod has reached its time to live".into(), "raise ttl"),
-        ("Evicted", ..) => (format!("its Pod was evicted: {}", text(pod, "/status/message")), "raise the provider option storage or memory_request"),
+        ("Evicted", ..) => (
+            format!("its Pod was evicted: {}", text(pod, "/status/message")),
+            "raise the provider option storage or memory_request",
+        ),
         _ if disruption["status"] == "True" => (format!("its Pod was evicted ({})", said(disruption)), again),
-        (_, "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull", _) => {
-            (format!("its image cannot be pulled ({})", said(waiting)), "check the provider options image and pull_secret")
-        }
+        (_, "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull", _) => (
+            format!("its image cannot be pulled ({})", said(waiting)),
+            "check the provider options image and pull_secret",
+        ),
         (_, reason, _) if reason.ends_with("Error") => (said(waiting), "check the image"),
         (.., "OOMKilled") => ("its Pod was killed at the memory limit".into(), "raise memory"),
         (.., "StartError") => (said(ended), "use an image that has Python 3.9 or later"),
         _ if pod["metadata"]["deletionTimestamp"].is_string() => ("its Pod was deleted".into(), again),
         _ if ended.is_object() => (format!("its Pod has ended with exit code {}", ended["exitCode"]), again),
-        _ if pod["status"]["phase"] == "Failed" => (format!("its Pod has failed ({})", said(&pod["status"])), again),
+        _ if pod["status"]["phase"] == "Failed" => {
+            (format!("its Pod has failed ({})", said(&pod["status"])), again)
+        }
         _ => return None,
     })
 }
@@ -96,7 +105,9 @@ impl Place for Pod {
         // The node reports a little after the stream has ended.
         for _ in 0..25 {
             let gone = Some(("its Pod was deleted or evicted".into(), "start a new sandbox"));
-            if let Some((cause, hint)) = self.cluster.pod(&self.name).await.ok()?.map_or(gone, |pod| fate(&pod)) {
+            if let Some((cause, hint)) =
+                self.cluster.pod(&self.name).await.ok()?.map_or(gone, |pod| fate(&pod))
+            {
                 return Some(Error::provider("reach the sandbox", cause).with_hint(hint));
             }
             tokio::time::sleep(Duration::from_millis(200)).await;
@@ -118,13 +129,21 @@ mod tests {
         let container = |state| json!({ "containerStatuses": [{ "state": state }] });
         let cases = [
             (json!({ "reason": "Evicted", "message": "low on memory" }), "evicted: low on memory"),
-            (json!({ "conditions": [{ "type": "DisruptionTarget", "status": "True", "reason": "Preemption" }] }), "evicted (Preemption)"),
+            (
+                json!({ "conditions": [{ "type": "DisruptionTarget", "status": "True", "reason": "Preemption" }] }),
+                "evicted (Preemption)",
+            ),
             (json!({ "reason": "DeadlineExceeded" }), "time to live"),
             (container(json!({ "terminated": { "reason": "OOMKilled" } })), "memory limit"),
         ];
         for (status, wanted) in cases {
             assert!(super::fate(&json!({ "status": status })).unwrap().0.contains(wanted), "{wanted}");
         }
-        assert_eq!(super::fate(&json!({ "status": container(json!({ "waiting": { "reason": "ContainerCreating" } })) })), None);
+        assert_eq!(
+            super::fate(
+                &json!({ "status": container(json!({ "waiting": { "reason": "ContainerCreating" } })) })
+            ),
+            None
+        );
     }
 }

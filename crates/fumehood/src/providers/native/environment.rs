@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use super::super::{explicit, forwarded_apart};
 use super::layer;
 use super::survey::{OWN, Survey};
-use crate::backend::Environment;
 use crate::SandboxConfigData;
+use crate::backend::Environment;
 
 const SYSTEM_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];

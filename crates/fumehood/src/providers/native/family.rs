@@ -54,7 +54,8 @@ pub(super) fn template(config: &SandboxConfigData) -> Result<Option<Recipe>> {
     let survey = Survey::take(config)?;
     let Ok(python) = &survey.python else { return Ok(None) };
     let is_writable = |path: &Path| survey.writable().any(|folder| path.starts_with(folder));
-    if python.runner() != crate::backend::Runner::Full || is_writable(&python.executable)
+    if python.runner() != crate::backend::Runner::Full
+        || is_writable(&python.executable)
         || python.footprint.paths.iter().any(|path| is_writable(path))
         || survey.home() != Path::new(HOME)
     {

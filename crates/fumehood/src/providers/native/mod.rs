@@ -76,10 +76,19 @@ async fn start(config: &SandboxConfigData, id: &str, template: Option<&Supervise
     plan.root.extend(anchor.map(anchored));
     // Imports leave caches there.
     let parent = template.map(|template| (template, vec![survey.home(), "/tmp".into()]));
-    let (backend, report) =
-        Supervised::start(Setup { lease, plan: Some(plan), bounds: None, parts: parts(&survey), parent, source: None })
-            .await?;
-    let python = survey.python.clone().map(|python| if survey.has_layer { layer::prefix().join("bin/python") } else { python.executable });
+    let (backend, report) = Supervised::start(Setup {
+        lease,
+        plan: Some(plan),
+        bounds: None,
+        parts: parts(&survey),
+        parent,
+        source: None,
+    })
+    .await?;
+    let python = survey
+        .python
+        .clone()
+        .map(|python| if survey.has_layer { layer::prefix().join("bin/python") } else { python.executable });
     let facts = Facts {
         workspace: survey.workspace().to_owned(),
         writable: survey.writable().chain([host_workspace.clone()]).collect(),

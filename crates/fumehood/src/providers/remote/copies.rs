@@ -60,7 +60,8 @@ impl Copies for Remote {
     async fn unpack(&self, archive: &File) -> Result<Vec<String>> {
         let unpack = async {
             let lane = Arc::new(self.errand("unpack")?);
-            let mut archive = BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(archive.try_clone()?));
+            let mut archive =
+                BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(archive.try_clone()?));
             tokio::io::copy_buf(&mut archive, &mut Pipe::for_file(lane.clone())).await?;
             lane.answer::<Vec<String>>().await
         };

@@ -56,7 +56,9 @@ fn fault(payload: &[u8]) -> io::Error {
         message: String,
     }
     match parse(payload) {
-        Ok(Fault { errno: Some(22), message }) if message.ends_with("regular file") => crate::files::not_regular(),
+        Ok(Fault { errno: Some(22), message }) if message.ends_with("regular file") => {
+            crate::files::not_regular()
+        }
         Ok(Fault { errno: Some(11), .. }) => Errno::AGAIN.into(),
         Ok(Fault { errno: Some(errno @ 1..=34), .. }) => io::Error::from_raw_os_error(errno),
         Ok(Fault { errno: Some(36), .. }) => Errno::NAMETOOLONG.into(),
@@ -125,7 +127,8 @@ impl Lane {
     }
 
     fn give_up(&self) -> io::Error {
-        let error = Error::provider("reach the sandbox", "fumehood's agent in it has not answered for a minute");
+        let error =
+            Error::provider("reach the sandbox", "fumehood's agent in it has not answered for a minute");
         let error = error.with_hint("start a new sandbox");
         self.link.fail(&error);
         io::Error::other(error)
@@ -162,7 +165,13 @@ pub(super) struct Pipe {
 
 impl Pipe {
     pub(super) fn new(lane: impl Into<Arc<Lane>>) -> Self {
-        Self { lane: lane.into(), unread: Bytes::new(), has_read_all: false, has_written_all: false, patience: None }
+        Self {
+            lane: lane.into(),
+            unread: Bytes::new(),
+            has_read_all: false,
+            has_written_all: false,
+            patience: None,
+        }
     }
 
     pub(super) fn for_file(lane: impl Into<Arc<Lane>>) -> Self {
@@ -171,7 +180,11 @@ impl Pipe {
         pipe
     }
 
-    fn within_patience<T>(&mut self, context: &mut Context<'_>, step: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+    fn within_patience<T>(
+        &mut self,
+        context: &mut Context<'_>,
+        step: Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
         let Some(timer) = &mut self.patience else { return step };
         if step.is_ready() {
             *timer = None;
@@ -189,7 +202,11 @@ impl Pipe {
 }
 
 impl AsyncRead for Pipe {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() && !self.has_read_all {
             let frame = self.lane.poll_frame(context).map_err(io::Error::other);
             match ready!(self.within_patience(context, frame))? {
@@ -205,7 +222,11 @@ impl AsyncRead for Pipe {
 }
 
 impl AsyncWrite for Pipe {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let room = self.lane.poll_room(context, WINDOW - PIECE);
         ready!(self.within_patience(context, room))?;
         let piece = &bytes[..bytes.len().min(PIECE)];

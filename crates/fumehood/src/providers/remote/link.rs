@@ -136,7 +136,8 @@ impl Link {
     /// Fails the lanes that are open now, but for one.
     pub(super) fn fail_others(&self, spare: Option<u32>, error: &Error) {
         if let Ok((_, open)) = &mut *lock(&self.lanes) {
-            open.extract_if(|lane, _| Some(*lane) != spare).for_each(|(_, traffic)| lock(&traffic).fail(error));
+            open.extract_if(|lane, _| Some(*lane) != spare)
+                .for_each(|(_, traffic)| lock(&traffic).fail(error));
         }
     }
 
@@ -151,7 +152,8 @@ impl Link {
             Kind::Credit => {
                 // Or else it could have the outbox grow by not reading.
                 let taken = (payload.clone().try_get_u32_le().unwrap_or(0) as usize).min(traffic.sent);
-                (traffic.sent, traffic.unacknowledged) = (traffic.sent - taken, traffic.unacknowledged - taken);
+                (traffic.sent, traffic.unacknowledged) =
+                    (traffic.sent - taken, traffic.unacknowledged - taken);
                 traffic.writer.take().into_iter().for_each(Waker::wake);
                 return Ok(());
             }
@@ -176,7 +178,8 @@ fn decode(buffer: &mut BytesMut) -> Result<Option<(u32, Kind, Bytes)>, &'static 
     let Some(mut header) = buffer.get(..HEADER) else { return Ok(None) };
     let (serial, lane, kind, length) =
         (header.get_u32_le(), header.get_u32_le(), header.get_u8(), header.get_u32_le() as usize);
-    let kind = [Data, End, Note, Credit, Stderr, Channel, Broken].into_iter().find(|&known| known as u8 == kind);
+    let kind =
+        [Data, End, Note, Credit, Stderr, Channel, Broken].into_iter().find(|&known| known as u8 == kind);
     let kind = kind.filter(|_| serial == 0 && length <= MAX_FRAME).ok_or("something that is no frame")?;
     let Some(payload) = buffer.get(HEADER..HEADER + length) else { return Ok(None) };
     // A copy, since a slice would keep the whole buffer alive.
@@ -193,7 +196,11 @@ fn encode(batch: &mut BytesMut, serial: u32, (lane, kind, payload): &Outgoing) {
     batch.put_slice(payload);
 }
 
-async fn carry(link: Weak<Link>, mut queue: mpsc::UnboundedReceiver<Outgoing>, transport: Transport) -> String {
+async fn carry(
+    link: Weak<Link>,
+    mut queue: mpsc::UnboundedReceiver<Outgoing>,
+    transport: Transport,
+) -> String {
     let (Transport { mut input, mut output }, mut complaint) = (transport, Vec::new());
     let write = async {
         let mut serials = 0..u32::MAX;
@@ -202,7 +209,8 @@ async fn carry(link: Weak<Link>, mut queue: mpsc::UnboundedReceiver<Outgoing>, t
             while let Some((frame @ (lane, kind, payload), serial)) =
                 next.as_ref().and_then(|frame| Some((frame, serials.next()?)))
             {
-                if let (Kind::Data, Some(traffic)) = (kind, link.upgrade().and_then(|link| link.find(*lane))) {
+                if let (Kind::Data, Some(traffic)) = (kind, link.upgrade().and_then(|link| link.find(*lane)))
+                {
                     lock(&traffic).sent += payload.len();
                 }
                 encode(&mut batch, serial, frame);
@@ -263,7 +271,8 @@ mod tests {
     /// Why a link with one lane, which nobody reads, ends when an agent sends this.
     async fn cause(bytes: Vec<u8>) -> String {
         let output = futures_util::stream::iter([Ok(Chunk { stream: Stream::Stdout, bytes })]).boxed();
-        let (link, carrying) = Link::new(Bytes::new(), Transport { input: Box::new(tokio::io::sink()), output });
+        let (link, carrying) =
+            Link::new(Bytes::new(), Transport { input: Box::new(tokio::io::sink()), output });
         let _lane = link.open().unwrap();
         carrying.await
     }

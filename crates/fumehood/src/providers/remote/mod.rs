@@ -101,7 +101,9 @@ pub(super) fn choose_tls_provider() {
 }
 
 /// Sees a start through even if its caller goes, since only the answer to a request says what there is to remove.
-pub(super) async fn see_through(start: impl Future<Output = Result<Started>> + Send + 'static) -> Result<Started> {
+pub(super) async fn see_through(
+    start: impl Future<Output = Result<Started>> + Send + 'static,
+) -> Result<Started> {
     let (sender, started) = oneshot::channel();
     tokio::spawn(async move {
         if let Err(unwanted) = sender.send(start.await) {
@@ -142,7 +144,8 @@ impl Remote {
         config: &SandboxConfigData,
         mut wishes: Value,
     ) -> Result<(Self, Findings)> {
-        let sources: String = AGENT.iter().flat_map(|(name, source)| ["agent.", name, "\0", source, "\0"]).collect();
+        let sources: String =
+            AGENT.iter().flat_map(|(name, source)| ["agent.", name, "\0", source, "\0"]).collect();
         let (link, carrying) = Link::new(sources.into(), transport);
         let (weak, explainer) = (Arc::downgrade(&link), place.clone());
         let carrier = Scoped(tokio::spawn(async move {
@@ -175,7 +178,8 @@ impl Remote {
         adjust: impl FnOnce(&mut Facts) -> Result<()>,
     ) -> Result<Started> {
         let home = PathBuf::from(from_raw(&findings.home));
-        let mut env: Environment = findings.env.iter().map(|(name, value)| (from_raw(name), from_raw(value))).collect();
+        let mut env: Environment =
+            findings.env.iter().map(|(name, value)| (from_raw(name), from_raw(value))).collect();
         env.extend(environment(config));
         let parent = match config.workspace_parent() {
             Some(parent) => discover::folder("workspace_parent", parent)?.real,
@@ -197,11 +201,6 @@ impl Remote {
         };
         (self.memory_limit, self.is_owned) = (facts.memory.map(|size| size.bytes()), config.attach.is_none());
         Ok((Box::new(self), facts))
-    }
-
-    fn hang_up(&self) {
-        self.link.fail(&Error::closed("use the sandbox"));
-        lock(&self.carrier).take();
     }
 }
 
@@ -241,11 +240,14 @@ impl Backend for Remote {
     }
 
     async fn connect(&self, port: u16) -> Result<TcpStream> {
-        ports::connect(&self.link, port).await.map_err(failed(&format!("connect to port {port} in the sandbox")))
+        ports::connect(&self.link, port)
+            .await
+            .map_err(failed(&format!("connect to port {port} in the sandbox")))
     }
 
     async fn pressure(&self) -> Pressure {
-        let asked = if self.memory_limit.is_some() { self.ask("pressure", json!({})).await.ok() } else { None };
+        let asked =
+            if self.memory_limit.is_some() { self.ask("pressure", json!({})).await.ok() } else { None };
         let (memory_kills, process_refusals) = asked.unwrap_or_default();
         Pressure { memory_kills, process_refusals }
     }
@@ -256,7 +258,12 @@ impl Backend for Remote {
 
     async fn usage(&self) -> Result<Usage> {
         let (cpu, memory) = self.ask("usage", json!({})).await.map_err(failed("measure the sandbox"))?;
-        Ok(Usage { cpu_time: Duration::from_millis(cpu), memory, memory_limit: self.memory_limit, ..Usage::default() })
+        Ok(Usage {
+            cpu_time: Duration::from_millis(cpu),
+            memory,
+            memory_limit: self.memory_limit,
+            ..Usage::default()
+        })
     }
 
     fn copies(&self) -> Option<&dyn Copies> {
@@ -273,7 +280,8 @@ impl Backend for Remote {
 
     fn let_go(&self) {
         self.ended.get_or_init(|| Ok(()));
-        self.hang_up();
+        self.link.fail(&Error::closed("use the sandbox"));
+        lock(&self.carrier).take();
     }
 
     fn destroy(&self) -> Result<()> {
@@ -282,17 +290,18 @@ impl Backend for Remote {
             let (ending, place) = (Lane::call(&self.link, "end", json!({})), self.place.clone());
             let (link, (sender, removed)) = (self.link.clone(), std::sync::mpsc::channel());
             link.fail_others(ending.as_ref().ok().map(|lane| lane.number), &Error::closed("use the sandbox"));
+            let carrier = lock(&self.carrier).take();
             runtime::handle()?.spawn(async move {
                 if let Ok(ending) = ending {
                     tokio::time::timeout(Duration::from_secs(3), ending.wait()).await.ok();
                 }
                 link.fail(&Error::closed("use the sandbox"));
+                drop(carrier);
                 sender.send(place.remove().await)
             });
-            let late = |_| Error::provider("remove the sandbox", "its provider has not answered for a minute");
-            let removed = removed.recv_timeout(Duration::from_secs(60)).map_err(late);
-            self.hang_up();
-            removed?
+            let late =
+                |_| Error::provider("remove the sandbox", "its provider has not answered for a minute");
+            removed.recv_timeout(Duration::from_secs(60)).map_err(late)?
         };
         self.ended.get_or_init(end).clone()
     }

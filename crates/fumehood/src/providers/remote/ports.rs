@@ -47,7 +47,9 @@ pub(super) async fn listen(link: &Arc<Link>, port: u16) -> io::Result<Listener> 
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let accept = async {
             while let Ok(place) = places.clone().acquire_owned().await {
-                let Ok(lane) = listening.sibling("accept", json!({ "listener": listening.number })) else { break };
+                let Ok(lane) = listening.sibling("accept", json!({ "listener": listening.number })) else {
+                    break;
+                };
                 let accepted = async {
                     lane.wait().await?;
                     relay(lane, place).await

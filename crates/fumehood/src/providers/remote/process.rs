@@ -79,7 +79,9 @@ impl Events for Reports {
             (Kind::Data, bytes) => output(Stream::Stdout, bytes),
             (Kind::Stderr, bytes) => output(Stream::Stderr, bytes),
             (Kind::Channel, bytes) => Event::Channel(bytes.into()),
-            (Kind::Note, note) => translate(parse(&note).map_err(|error| Error::provider("wait for a command", error))?),
+            (Kind::Note, note) => {
+                translate(parse(&note).map_err(|error| Error::provider("wait for a command", error))?)
+            }
             // That its input is closed is for the writer to hear.
             _ => {
                 context.waker().wake_by_ref();

@@ -10,8 +10,8 @@ use fumehood_jail::protocol::{FileCall, FileReply, Request, Stat};
 use tokio::fs::File;
 
 use super::Supervised;
-use crate::backend::{Files, Opening, Reader, Writer};
 use crate::FileInfo;
+use crate::backend::{Files, Opening, Reader, Writer};
 
 impl Supervised {
     async fn call(&self, path: &Path, call: FileCall) -> io::Result<(FileReply, Option<OwnedFd>)> {

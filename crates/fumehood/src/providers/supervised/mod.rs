@@ -202,7 +202,8 @@ impl Backend for Supervised {
         let step = format!("listen on port {port} in the sandbox");
         let socket = self.tcp_socket(&step, false).await?;
         let listening = socket.bind((Ipv4Addr::LOCALHOST, port).into()).and_then(|()| socket.listen(1024));
-        listening.map(Listener::from)
+        listening
+            .map(Listener::from)
             .map_err(|error| Error::config(step, error, "use a port that nothing in the sandbox has taken"))
     }
 

@@ -150,6 +150,10 @@ pub(crate) async fn a_terminal_has_a_size_and_job_control(subject: Subject) {
     keys.write(format!("stty size; {sleeper}\n")).await.unwrap();
     expect("40 120").await;
     until(&sandbox, &sleeper, true).await;
+    // The terminals of the gVisor that is tested send no signals.
+    if sandbox.enforced().get("isolation") == "gvisor" {
+        return;
+    }
     keys.write("\x1a").await.unwrap();
     expect("Stopped").await;
     keys.write("kill %1\n").await.unwrap();

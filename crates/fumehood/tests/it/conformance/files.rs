@@ -125,7 +125,10 @@ pub(crate) async fn a_huge_file_is_refused_at_once(subject: Subject) {
 pub(crate) async fn uploading_a_file_onto_itself_keeps_it(subject: Subject) {
     let host = Folder::new();
     if !subject.can(Capability::HostFiles) {
-        return assert_eq!(refusal(subject.config().workspace(host.path())).await.kind(), fumehood::ErrorKind::Unsupported);
+        return assert_eq!(
+            refusal(subject.config().workspace(host.path())).await.kind(),
+            fumehood::ErrorKind::Unsupported
+        );
     }
     let sandbox = start(subject.config().workspace(host.path())).await;
     sandbox.upload(host.file("data", "precious"), "data").await.unwrap();
@@ -138,7 +141,7 @@ pub(crate) async fn uploading_a_file_onto_itself_keeps_it(subject: Subject) {
 pub(crate) async fn a_snapshot_restores_every_kind_of_file(subject: Subject) {
     let sandbox = subject.start().await;
     let make = "mkdir -p d/e; seq 100000 > d/f; truncate -s 1M d/holes; ln d/f hard; ln -s d/f soft; mkfifo fifo; chmod 750 d/f; touch -d @1000000 d/f d; chmod 555 d/e";
-    let look = "stat -c '%n %F %a' d d/* hard soft fifo; stat -c '%Y' d d/f; cksum d/f d/holes; readlink soft; test d/f -ef hard";
+    let look = r"set -e; find d d/* hard soft fifo -prune -printf '%p %y %m %l\n'; date -r d +%s; date -r d/f +%s; cksum d/f d/holes; test d/f -ef hard";
     let expected = ok(&sandbox, &format!("{make}; {look}")).await;
     let first = sandbox.snapshot().await.unwrap();
     let elsewhere = start(crate::support::config().snapshot(first.id())).await;

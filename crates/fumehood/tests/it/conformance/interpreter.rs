@@ -59,5 +59,8 @@ pub(crate) async fn rich_results_come_in_order(subject: Subject) {
     let code = "class Page:\n    def _repr_html_(self): return '<b>last</b>'\ndisplay({'text/plain': 'first'}, raw=True)\nPage()";
     let output = start(subject.config().allowed_builtins(["display"])).await.execute(code).await.unwrap();
     stdout(&output);
-    assert_eq!((&*output.results[0]["text/plain"], &*output.results[1]["text/html"]), ("first", "<b>last</b>"));
+    assert_eq!(
+        (&*output.results[0]["text/plain"], &*output.results[1]["text/html"]),
+        ("first", "<b>last</b>")
+    );
 }

@@ -31,7 +31,9 @@ impl Subject {
 /// The host cannot see the processes of a guest that has its own kernel.
 async fn is_running(sandbox: &Sandbox, sleeper: &Sleeper) -> bool {
     match sandbox.enforced().get("isolation") {
-        "gvisor" => sandbox.command("pgrep").arg("-xf").arg(sleeper.to_string()).status().await.unwrap().success(),
+        "gvisor" => {
+            sandbox.command("pgrep").arg("-xf").arg(sleeper.to_string()).status().await.unwrap().success()
+        }
         _ => sleeper.is_running(),
     }
 }

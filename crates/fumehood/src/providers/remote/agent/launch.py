@@ -20,13 +20,18 @@ def resize(terminal: int, rows: int, columns: int) -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
 
+def _close_all(descriptors: dict[int, int]) -> None:
+    for fd in set(descriptors.values()):
+        os.close(fd)
+
+
 def launch(spec: dict[str, Any], tag: int) -> tuple[int, dict[int, int]]:
     """Returns its id, and our end of each of its descriptors."""
     ours: dict[int, int] = {}
     theirs: dict[int, int] = {}
     with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
-        always.callback(lambda: [os.close(fd) for fd in set(theirs.values())])
-        on_failure.callback(lambda: [os.close(fd) for fd in ours.values()])
+        always.callback(_close_all, theirs)
+        on_failure.callback(_close_all, ours)
         folder = os.open(to_bytes(spec["cwd"]), os.O_DIRECTORY)
         always.callback(os.close, folder)
         if spec["terminal"]:
@@ -58,8 +63,9 @@ def _become(spec: dict[str, Any], tag: int, folder: int, descriptors: dict[int, 
     program, code = to_bytes(spec["program"]), 126
     try:
         signal.set_wakeup_fd(-1)
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-            signal.signal(number, signal.SIG_DFL)
+        for caught in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(caught, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         resource.setrlimit(resource.RLIMIT_RSS, (tag, tag))
         # So that the workload dies before the agent does.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:

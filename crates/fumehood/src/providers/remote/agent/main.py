@@ -27,7 +27,9 @@ class Freeze(Lane):
         self.note(None)
 
     def close(self) -> None:
-        for pid in self.held.difference(*(it.held for it in self.link.lanes.values() if isinstance(it, Freeze))):
+        for pid in self.held.difference(
+            *(it.held for it in self.link.lanes.values() if isinstance(it, Freeze))
+        ):
             processes.signal(pid, signal.SIGCONT)
 
 
@@ -35,7 +37,7 @@ class Agent:
     def __init__(self) -> None:
         self.link = Link()
         self.is_gvisor = survey.settle_in()
-        self.owns_pod = False
+        self.is_pod = self.owns_pod = False
         self._woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -69,7 +71,9 @@ class Agent:
             "pack": lambda: Producer(link, lane, archive.pack(parts, survey.TEMP.encode())),
             "unpack": lambda: Consumer(link, lane, archive.unpack(parts)),
         }
-        self.owns_pod |= call.get("owns_pod", False)
+        if call.get("is_pod"):
+            self.is_pod, self.owns_pod = True, call["owns_pod"]
+            processes.signal(1, signal.SIGUSR1)
         plain = Lane(link, lane)
         try:
             plain.note(answers[name]()) if name in answers else streams[name]()
@@ -80,6 +84,9 @@ class Agent:
         ended, deadline = processes.signal_all(signal.SIGKILL, processes.tagged), time.monotonic() + 2
         while any(map(processes.is_alive, ended)) and time.monotonic() < deadline:
             time.sleep(0.002)
+        # The node would take a few seconds to notice that the Pod is deleted.
+        if self.is_pod:
+            processes.signal(1, signal.SIGUSR2)
 
     def _hear(self) -> None:
         for lane, kind, payload in self.link.receive():

@@ -40,10 +40,12 @@ def serve(tmp_path, monkeypatch):
                 [
                     os.environ["FUMEHOOD_BINARY"],
                     "serve",
-                    "--listen",
-                    "127.0.0.1:0",
-                    "--python",
-                    sys.executable,
+                    *(
+                        ()
+                        if any(flag.startswith("--listen") for flag in map(str, flags))
+                        else ("--listen", "127.0.0.1:0")
+                    ),
+                    *(() if "--provider" in flags else ("--python", sys.executable)),
                     *flags,
                 ],
                 env={**os.environ, "FUMEHOOD_STATE_DIR": str(state), "PATH": path},
@@ -54,6 +56,7 @@ def serve(tmp_path, monkeypatch):
         )
         stack.callback(process.terminate)
         printed = dict(process.stdout.readline().removeprefix("export ").strip().split("=") for _ in range(5))
+        printed = {name: os.path.expandvars(value) for name, value in printed.items()}
         for name, value in printed.items():
             monkeypatch.setenv(name, value)
         return Server(process, printed, state, file)

@@ -1,0 +1,85 @@
+import os
+import signal
+import subprocess
+import sys
+
+import httpx
+import pytest
+from waiting import eventually
+
+from fumehood import ConfigError, ProviderError, Sandbox, SandboxClosedError
+
+IMAGE = os.environ["FUMEHOOD_TEST_IMAGE"]
+
+
+@pytest.fixture(params=["PODMAN", "DOCKERD", "GVISOR"])
+def provider(request):
+    runtime = {"runtime": "runsc"} if request.param == "GVISOR" else {}
+    return {
+        "provider": "docker",
+        "image": IMAGE,
+        "host": os.environ[f"FUMEHOOD_TEST_{request.param}"],
+        **runtime,
+    }
+
+
+def containers(provider):
+    with httpx.Client(transport=httpx.HTTPTransport(uds=provider["host"].removeprefix("unix://"))) as client:
+        return [
+            name for it in client.get("http://engine/containers/json?all=1").json() for name in it["Names"]
+        ]
+
+
+def test_a_container_goes_when_its_owner_is_killed(provider):
+    options = [f"--provider-option={name}={value}" for name, value in provider.items() if name != "provider"]
+    # The guest does what it can to stay.
+    script = "kill -STOP 1; echo started; sleep 1; kill -STOP $PPID; sleep 100"
+    command = [os.environ["FUMEHOOD_BINARY"], "run", "--provider=docker", *options, "--", "sh", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as owner:
+        assert owner.stdout.readline() == b"started\n"
+        assert len(containers(provider)) == 1
+        with pytest.raises(subprocess.TimeoutExpired):
+            owner.wait(2)
+        owner.send_signal(signal.SIGKILL)
+    eventually(lambda: containers(provider) == [])
+
+
+def test_a_bad_image_or_python_is_named_and_leaves_nothing(provider):
+    with pytest.raises(ConfigError, match=r"pull the image .*/missing"):
+        Sandbox(provider={**provider, "image": IMAGE.replace("guest", "missing")})
+    with pytest.raises((ConfigError, ProviderError), match=r"Python 3\.9"):
+        Sandbox(provider=provider, python="python2")
+    assert containers(provider) == []
+
+
+def test_a_detached_container_keeps_its_variables_for_another_process(provider):
+    with Sandbox(provider=provider, detach=True) as sandbox:
+        sandbox.execute("x = 6")
+    code = f"import fumehood; print(fumehood.Sandbox.attach({sandbox.id!r}).execute('x * 7').return_value)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "PYTHONPATH": "python"})
+        == b"42\n"
+    )
+    sandbox.destroy()
+    assert containers(provider) == []
+    with pytest.raises(SandboxClosedError):
+        Sandbox.attach(sandbox.id, provider=provider)
+
+
+def test_a_secret_reaches_its_host_and_never_the_container(provider, https, certificates):
+    secrets = {"TOKEN": {"value": "the-real-value", "hosts": [https.host]}}
+    with Sandbox(
+        provider=provider, allow_hosts=[https.host], secrets=secrets, ca_certs=[certificates / "ca.pem"]
+    ) as sandbox:
+        result = sandbox.run(
+            f'curl -sS -H "Authorization: $TOKEN" {https.url}/hello; env; curl -s https://other.invalid'
+        )
+    assert result.stdout.startswith("hello") and "the-real-value" not in result.stdout
+    assert https.requests[0][1]["Authorization"] == "the-real-value"
+    assert [denial["host"] for denial in result.denied] == ["other.invalid"]
+
+
+def test_a_kept_workspace_comes_to_this_machine(provider, tmp_path):
+    with Sandbox(provider=provider, keep_workspace=True, workspace_parent=tmp_path) as sandbox:
+        sandbox.run("mkdir d; echo kept > d/file")
+    assert (sandbox.workspace / "d/file").read_text() == "kept\n"
