@@ -10,7 +10,7 @@ PROGRAMS := $(CURDIR)/target/programs
 newest = $(shell PATH=$(PROGRAMS)/newest/bin:$$PATH:/usr/sbin; command -v $(1))
 export FUMEHOOD_STATE_DIR := $(CURDIR)/target/state
 
-.PHONY: test test-rust test-python test-unprivileged test-load test-engines test-install lint format bench
+.PHONY: test test-rust test-python test-unprivileged test-load test-engines test-integrations test-install lint format bench
 
 test: test-rust test-python test-unprivileged
 
@@ -40,6 +40,10 @@ test-engines: $(VENV)/.ready
 	scripts/engines/run sh -ec ' \
 	    cargo nextest run --workspace --frozen --profile engines --test engines -E "$(ENGINE_TESTS)"; \
 	    $(VENV)/bin/pytest --quiet python/tests/engines $(if $(SHORT),-k "owner or ignores or restarted")'
+
+# Each framework's adapter, in an environment of its own. `ONLY=zenml` runs one.
+test-integrations: $(VENV)/.ready
+	scripts/test-integrations $(ONLY)
 
 # As root, runs the suite again as an ordinary user.
 test-unprivileged: $(VENV)/.ready

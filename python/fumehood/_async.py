@@ -41,15 +41,16 @@ class AsyncSandbox(Base):
         code: str,
         language: str = "python",
         *,
+        env: Mapping[str, str] | None = None,
         timeout: Seconds | None = None,
         on_output: Listener | None = None,
         interpreter: str = "",
     ) -> Result:
-        """Runs a cell. Variables persist, in each language and each named `interpreter`.
+        """Runs a cell. Variables persist, in each language and each named `interpreter`. `env` is for this cell.
 
         `timeout=None` is the sandbox's own, and `math.inf` is none. Cancelling interrupts the cell.
         """
-        return await self._finish(calls.execute(code, language, interpreter, timeout), on_output)
+        return await self._finish(calls.execute(code, language, interpreter, env, timeout), on_output)
 
     async def run(
         self,
@@ -59,10 +60,11 @@ class AsyncSandbox(Base):
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
         timeout: Seconds | None = None,
+        merge_stderr: bool = False,
         on_output: Listener | None = None,
     ) -> Result:
         """Runs a program with its arguments, or a string as a Bash script. Cancelling ends it."""
-        return await self._finish(calls.run(command, stdin, cwd, env, timeout), on_output)
+        return await self._finish(calls.run(command, stdin, cwd, env, timeout, merge_stderr), on_output)
 
     async def spawn(
         self,
@@ -72,10 +74,17 @@ class AsyncSandbox(Base):
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
         timeout: Seconds | None = None,
+        merge_stderr: bool = False,
         terminal: tuple[int, int] | None = None,
+        lossless: bool = False,
     ) -> AsyncProcess:
-        """Starts a command, with no time limit unless given one. `terminal` is its rows and columns."""
-        work, _ = await self._exchange(calls.spawn(calls.run(command, stdin, cwd, env, timeout), terminal))
+        """Starts a command, with no time limit unless given one. `terminal` is its rows and columns.
+
+        With `lossless` it is held up until its output is iterated over or waited for, and so loses none.
+        """
+        work, _ = await self._exchange(
+            calls.spawn(calls.run(command, stdin, cwd, env, timeout, merge_stderr), terminal, lossless)
+        )
         return AsyncProcess(self, work)
 
     async def interrupt(self) -> None:
@@ -102,9 +111,9 @@ class AsyncSandbox(Base):
         """Lists a folder, by name."""
         return await self._call(calls.list_dir(path))
 
-    async def stat(self, path: Path) -> FileInfo:
-        """Describes a file, a folder, or a link itself."""
-        return await self._call(calls.stat(path))
+    async def stat(self, path: Path, *, follow_symlinks: bool = False) -> FileInfo:
+        """Describes a file, a folder, or a link itself unless `follow_symlinks`."""
+        return await self._call(calls.stat(path, follow_symlinks))
 
     async def create_dir(self, path: Path) -> None:
         """Makes a folder and those above it, unless they exist."""

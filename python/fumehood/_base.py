@@ -48,6 +48,7 @@ def _several(name: str, values: Iterable[Any]) -> list[Any]:
 class Base:
     _attachment: tuple[str, dict[str, Any]] | None = None
     """The id and the settings, if it was attached to through its engine."""
+    _config: str | None = None
 
     def __init__(
         self,
@@ -153,6 +154,14 @@ class Base:
         if self._attachment is None:
             self._constructed()
 
+    @classmethod
+    def from_config(cls: type[S], path: Path) -> S:
+        """As the constructor, with the settings of a config file. Keep that where no guest can write."""
+        sandbox = cls.__new__(cls)
+        sandbox._config = _path(path)
+        Base.__init__(sandbox)
+        return sandbox
+
     def _blank(self, callbacks: Callbacks, *, detached: bool) -> None:
         self._connection: Connection | None = None
         self._key = 0
@@ -199,7 +208,11 @@ class Base:
             "tools": [tool.describe() for tool in self._callbacks.tools],
             "policy": self._policy,
         }
-        hooks.update(python=sys.executable or None, attach=self._attachment and self._attachment[0])
+        hooks.update(
+            python=sys.executable or None,
+            attach=self._attachment and self._attachment[0],
+            config=self._config,
+        )
         arguments = {"settings": self._settings, "hooks": hooks}
         return Call("create", self._remember, arguments, self._namespace, undo=self._finalizer)
 

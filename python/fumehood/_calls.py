@@ -81,11 +81,14 @@ def streamed(call: Call[Result]) -> Call[None]:
     return Call(method, lambda head, body: None, {**call.arguments, flag: True}, call.body, starts_work=True)
 
 
-def execute(code: str, language: str, interpreter: str, timeout: Seconds | None) -> Call[Result]:
+def execute(
+    code: str, language: str, interpreter: str, env: Mapping[str, str] | None, timeout: Seconds | None
+) -> Call[Result]:
     arguments = {
         "language": language,
         "interpreter": interpreter,
         "timeout": to_timeout(timeout),
+        "env": dict(env or {}),
         "streamed": False,
     }
     return Call("execute", _result, arguments, to_bytes(code))
@@ -97,6 +100,7 @@ def run(
     cwd: Path | None,
     env: Mapping[str, str] | None,
     timeout: Seconds | None,
+    merge_stderr: bool,
 ) -> Call[Result]:
     if isinstance(command, str):
         arguments: dict[str, Any] = {"script": command, "args": []}
@@ -107,15 +111,15 @@ def run(
     arguments.update(
         cwd=None if cwd is None else to_name(cwd), env=dict(env or {}), timeout=to_timeout(timeout)
     )
-    arguments.update(input=stdin is not None, followed=False)
+    arguments.update(input=stdin is not None, followed=False, merge_stderr=merge_stderr)
     return Call("run", _result, arguments, to_bytes(stdin or b""))
 
 
-def spawn(call: Call[Result], terminal: tuple[int, int] | None) -> Call[None]:
+def spawn(call: Call[Result], terminal: tuple[int, int] | None, lossless: bool) -> Call[None]:
     return Call(
         "spawn",
         lambda head, body: None,
-        {**call.arguments, "terminal": terminal},
+        {**call.arguments, "terminal": terminal, "lossless": lossless},
         call.body,
         starts_work=True,
     )
@@ -155,8 +159,8 @@ def list_dir(path: Path) -> Call[list[FileInfo]]:
     return Call("list_dir", lambda head, body: [_file(entry) for entry in head], {"path": to_name(path)})
 
 
-def stat(path: Path) -> Call[FileInfo]:
-    return Call("stat", _file, {"path": to_name(path)})
+def stat(path: Path, follow: bool) -> Call[FileInfo]:
+    return Call("stat", _file, {"path": to_name(path), "follow": follow})
 
 
 def transfer(method: str, path: Path, host_path: Path) -> Call[Transfer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from typing import Any, Union
 
@@ -61,6 +62,7 @@ def from_failure(failure: dict[str, Any]) -> Exception:
     if failure["kind"] == "file":
         if failure["errno"] is not None:
             return OSError(failure["errno"], os.strerror(failure["errno"]), path)
-        return OSError(str(SandboxError(failure["step"], failure["cause"], failure["hint"])))
+        message = str(SandboxError(failure["step"], failure["cause"], failure["hint"]))
+        return OSError(errno.EINVAL, message) if failure["is_invalid"] else OSError(message)
     kinds = {"config": ConfigError, "unsupported": UnsupportedError, "closed": SandboxClosedError}
     return kinds.get(failure["kind"], ProviderError)(failure["step"], failure["cause"], failure["hint"], path)

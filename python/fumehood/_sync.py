@@ -35,15 +35,16 @@ class Sandbox(Base):
         code: str,
         language: str = "python",
         *,
+        env: Mapping[str, str] | None = None,
         timeout: Seconds | None = None,
         on_output: Listener | None = None,
         interpreter: str = "",
     ) -> Result:
-        """Runs a cell. Variables persist, in each language and each named `interpreter`.
+        """Runs a cell. Variables persist, in each language and each named `interpreter`. `env` is for this cell.
 
         `timeout=None` is the sandbox's own, and `math.inf` is none. Ctrl-C interrupts the cell.
         """
-        return self._finish(calls.execute(code, language, interpreter, timeout), on_output)
+        return self._finish(calls.execute(code, language, interpreter, env, timeout), on_output)
 
     def run(
         self,
@@ -53,10 +54,11 @@ class Sandbox(Base):
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
         timeout: Seconds | None = None,
+        merge_stderr: bool = False,
         on_output: Listener | None = None,
     ) -> Result:
         """Runs a program with its arguments, or a string as a Bash script. Ctrl-C ends it."""
-        return self._finish(calls.run(command, stdin, cwd, env, timeout), on_output)
+        return self._finish(calls.run(command, stdin, cwd, env, timeout, merge_stderr), on_output)
 
     def spawn(
         self,
@@ -66,10 +68,17 @@ class Sandbox(Base):
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
         timeout: Seconds | None = None,
+        merge_stderr: bool = False,
         terminal: tuple[int, int] | None = None,
+        lossless: bool = False,
     ) -> Process:
-        """Starts a command, with no time limit unless given one. `terminal` is its rows and columns."""
-        work, _ = self._exchange(calls.spawn(calls.run(command, stdin, cwd, env, timeout), terminal))
+        """Starts a command, with no time limit unless given one. `terminal` is its rows and columns.
+
+        With `lossless` it is held up until its output is iterated over or waited for, and so loses none.
+        """
+        work, _ = self._exchange(
+            calls.spawn(calls.run(command, stdin, cwd, env, timeout, merge_stderr), terminal, lossless)
+        )
         return Process(self, work)
 
     def interrupt(self) -> None:
@@ -96,9 +105,9 @@ class Sandbox(Base):
         """Lists a folder, by name."""
         return self._call(calls.list_dir(path))
 
-    def stat(self, path: Path) -> FileInfo:
-        """Describes a file, a folder, or a link itself."""
-        return self._call(calls.stat(path))
+    def stat(self, path: Path, *, follow_symlinks: bool = False) -> FileInfo:
+        """Describes a file, a folder, or a link itself unless `follow_symlinks`."""
+        return self._call(calls.stat(path, follow_symlinks))
 
     def create_dir(self, path: Path) -> None:
         """Makes a folder and those above it, unless they exist."""

@@ -89,7 +89,7 @@ class Process:
 class Box:
     def __init__(self, request, url):
         self.id, self.request, self.processes, self.looks = uuid.uuid4().hex, request, {}, 0
-        self.url, self.tokens = f"{url}/toolbox/{self.id}", {}
+        self.url, self.tokens = f"{url}/toolbox", {}
         life = request.get("lifecycle_policy", {}).get("timeout_seconds", 600)
         self.sandbox = fumehood.Sandbox(python="/usr/bin/python3", timeout=math.inf, ttl=life)
 

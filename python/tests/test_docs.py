@@ -14,7 +14,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def snippets(language):
     found = [
         (page, code)
+        # `make test-integrations` runs that one's.
         for page in PAGES
+        if page.name != "integrations.md"
         for code in re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
     ]
     assert found

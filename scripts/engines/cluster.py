@@ -4,15 +4,15 @@ import json
 import subprocess
 from pathlib import Path
 
-from services import CHECKOUT, DATA, ENGINES, RUNSC, start, succeeds, wait_for, write
+from services import CHECKOUT, DATA, ENGINES, start, succeeds, wait_for, write
 
 BIN = ENGINES / "kubernetes/bin"
 ADDRESS = "10.87.0.1"
 EXTRAS = """
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
-metadata: {name: gvisor}
-handler: runsc
+metadata: {name: plain}
+handler: runc
 ---
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
@@ -59,9 +59,6 @@ def start_runtime(registry: str, kubectl: list[str]) -> None:
         disable_apparmor = true
         cni = {{ bin_dir = "{DATA}/cni", conf_dir = "{DATA}/cni" }}
         containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
-        [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runsc]
-        runtime_type = "io.containerd.runc.v2"
-        options.BinaryName = "{RUNSC}"
     """
     start("containerd", "containerd", "--config", write("containerd.toml", config))
 

@@ -10,7 +10,6 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 ENGINES = CHECKOUT / "target/engines"
 LOGS = ENGINES / "scratch"
 DATA = LOGS / "data"
-RUNSC = DATA / "runsc"
 
 _started: dict[str, subprocess.Popen[bytes]] = {}
 

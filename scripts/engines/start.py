@@ -7,9 +7,10 @@ from pathlib import Path
 
 import registry
 from cluster import start_cluster
-from services import CHECKOUT, DATA, ENGINES, LOGS, RUNSC, start, succeeds, wait_for, write
+from services import CHECKOUT, DATA, ENGINES, LOGS, start, succeeds, wait_for, write
 
 BINARY = CHECKOUT / "target/debug/fumehood"
+RUNSC = DATA / "runsc"
 # Soft and hard are equal and modest, since raising a limit may not be allowed here.
 ULIMITS = ["nofile=4096:4096", "nproc=4096:4096"]
 

@@ -348,7 +348,12 @@ impl<N: NetworkPolicy> Sandbox<N> {
 
     /// Describes a file, a folder, or a link itself.
     pub async fn stat(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
-        runtime::enter(files::stat(&self.core, path.as_ref())).await
+        runtime::enter(files::stat(&self.core, path.as_ref(), false)).await
+    }
+
+    /// Likewise, but for a link it describes where that leads.
+    pub async fn stat_target(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
+        runtime::enter(files::stat(&self.core, path.as_ref(), true)).await
     }
 
     /// Removes a file, a link, or a folder with all that is in it.

@@ -21,6 +21,7 @@ pub(super) enum Method {
         language: String,
         interpreter: String,
         timeout: Option<TimeLimit>,
+        env: BTreeMap<String, String>,
         streamed: bool,
     },
     Run(Invocation),
@@ -78,6 +79,8 @@ pub(super) enum Method {
     },
     Stat {
         path: Name,
+        #[serde(default)]
+        follow: bool,
     },
     Remove {
         path: Name,
@@ -119,6 +122,11 @@ pub(super) struct Invocation {
     /// Whether the client writes to it all the same.
     #[serde(default)]
     piped: bool,
+    /// Whether it is held up, and loses no output, while the client does not read.
+    #[serde(default)]
+    lossless: bool,
+    #[serde(default)]
+    merge_stderr: bool,
 }
 
 pub(super) struct Open {
@@ -143,12 +151,13 @@ impl Open {
     pub(super) async fn answer(&self, id: u64, call: Method, body: Vec<u8>) -> Result {
         let sandbox = &self.sandbox;
         match call {
-            Method::Execute { language, interpreter, timeout, streamed } => {
+            Method::Execute { language, interpreter, timeout, env, streamed } => {
                 let cell = sandbox
                     .cell(String::from_utf8_lossy(&body))
                     .language(language.parse()?)
                     .interpreter(interpreter);
                 let cell = cell.timeout(timeout.unwrap_or(sandbox.config().timeout()));
+                let cell = env.into_iter().fold(cell, |cell, (name, value)| cell.env(name, value));
                 if !streamed {
                     return Ok(reply::output(cell.run().await?));
                 }
@@ -161,10 +170,11 @@ impl Open {
                 // A followed command is a `run` with a listener, and has that call's defaults.
                 let (followed, timeout) =
                     (invocation.followed, invocation.timeout.unwrap_or(sandbox.config().timeout()));
-                let (piped, command) = (invocation.piped, invocation.command(sandbox, body));
+                let (piped, lossless, command) =
+                    (invocation.piped, invocation.lossless, invocation.command(sandbox, body));
                 let command = if followed { command.timeout(timeout) } else { command };
                 let command = if followed && !piped { command } else { command.stdin(Stdio::Piped) };
-                self.keep(id, Work::command(command.spawn().await?, followed));
+                self.keep(id, Work::command(command.spawn().await?, followed, lossless));
             }
             Method::Next { work } => return Ok(self.work(work)?.next().await),
             Method::Wait { work, close_stdin } => {
@@ -225,7 +235,10 @@ impl Open {
                     .collect::<Value>()
                     .into());
             }
-            Method::Stat { path } => return Ok(reply::file(&sandbox.stat(path.path()).await?).into()),
+            Method::Stat { path, follow: true } => {
+                return Ok(reply::file(&sandbox.stat_target(path.path()).await?).into());
+            }
+            Method::Stat { path, .. } => return Ok(reply::file(&sandbox.stat(path.path()).await?).into()),
             Method::Remove { path } => sandbox.remove(path.path()).await?,
             Method::Rename { path, to } => sandbox.rename(path.path(), to.path()).await?,
             Method::Upload { host_path, path } => {
@@ -266,6 +279,7 @@ impl Invocation {
         if let Some((rows, columns)) = self.terminal {
             command = command.terminal(rows, columns);
         }
+        let command = if self.merge_stderr { command.merge_stderr() } else { command };
         if self.input { command.input(input) } else { command }
     }
 }

@@ -44,6 +44,8 @@ pub(super) struct Failure {
     hint: Option<String>,
     path: Option<Name>,
     errno: Option<i32>,
+    /// Whether a file call was refused for what its path names.
+    is_invalid: bool,
 }
 
 impl std::fmt::Display for Failure {
@@ -58,7 +60,7 @@ pub(super) type Result<T = Frame> = std::result::Result<T, Box<Failure>>;
 
 pub(super) fn failure(kind: ErrorKind, step: &str, cause: impl ToString, hint: &str) -> Box<Failure> {
     let (step, cause, hint) = (step.to_owned(), cause.to_string(), Some(hint.to_owned()));
-    Box::new(Failure { kind, step, cause, hint, path: None, errno: None })
+    Box::new(Failure { kind, step, cause, hint, path: None, errno: None, is_invalid: false })
 }
 
 pub(super) fn closed<T>() -> Result<T> {
@@ -83,6 +85,9 @@ impl From<fumehood::Error> for Box<Failure> {
             hint: error.hint().map(str::to_owned),
             path: error.path().map(Name::of),
             errno: error.io_error().and_then(|error| error.raw_os_error()),
+            is_invalid: error
+                .io_error()
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::InvalidInput),
         })
     }
 }

@@ -59,6 +59,8 @@ struct Hooks {
     python: Option<String>,
     /// The id of a container or a Pod to use.
     attach: Option<String>,
+    /// A file to take the settings from instead.
+    config: Option<Name>,
 }
 
 pub(super) struct Sandboxes {
@@ -149,13 +151,13 @@ impl Sandboxes {
         &self,
         key: u64,
         settings: SandboxConfigData,
-        Hooks { tools, policy, python, attach }: Hooks,
+        Hooks { tools, policy, python, attach, config }: Hooks,
         namespace: Vec<u8>,
     ) -> Result {
         let (callbacks, questions) = Callbacks::new();
-        let builder = tools
-            .into_iter()
-            .fold(SandboxConfigBuilder::from(settings), |builder, tool| builder.tool(callbacks.tool(tool)));
+        let builder = config
+            .map_or_else(|| Ok(settings.into()), |path| SandboxConfigBuilder::from_file(path.path()))?;
+        let builder = tools.into_iter().fold(builder, |builder, tool| builder.tool(callbacks.tool(tool)));
         let builder = attach.into_iter().fold(builder, SandboxConfigBuilder::attach);
         let builder = python.into_iter().fold(builder, SandboxConfigBuilder::default_python);
         let builder = if namespace.is_empty() { builder } else { builder.namespace(namespace) };

@@ -50,9 +50,9 @@ enum Source {
 }
 
 impl Work {
-    pub(super) fn command(mut child: Child, followed: bool) -> Self {
+    pub(super) fn command(mut child: Child, followed: bool, lossless: bool) -> Self {
         let (handle, stdin) = (child.handle(), child.stdin.take());
-        let work = Self::follow(Source::Command(child), followed);
+        let work = Self::follow(Source::Command(child), followed || lossless);
         Self {
             _leash: followed.then(|| Leash(handle.clone(), work.feed.clone())),
             handle: Some(handle),

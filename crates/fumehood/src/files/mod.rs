@@ -179,9 +179,9 @@ pub(crate) async fn list(core: &Core, path: &Path) -> Result<Vec<FileInfo>> {
     Ok(entries)
 }
 
-pub(crate) async fn stat(core: &Core, path: &Path) -> Result<FileInfo> {
+pub(crate) async fn stat(core: &Core, path: &Path, follow: bool) -> Result<FileInfo> {
     let (files, full) = locate(core, path);
-    files.stat(&full, false).await.map_err(|error| Error::file("examine", path, error))
+    files.stat(&full, follow).await.map_err(|error| Error::file("examine", path, error))
 }
 
 pub(crate) async fn rename(core: &Core, from: &Path, to: &Path) -> Result<()> {

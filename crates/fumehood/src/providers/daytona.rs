@@ -61,6 +61,13 @@ fn request(config: &SandboxConfigData, session: &Session, id: &str) -> Result<Va
     Ok(request)
 }
 
+/// The id goes in the base's placeholder, or else after it.
+fn toolbox_url(base: &str, id: &str) -> String {
+    let base = base.trim_end_matches('/');
+    let filled = base.replace("{sandbox_id}", id).replace("{sandboxId}", id);
+    if filled == base { format!("{base}/{id}") } else { filled }
+}
+
 struct Sandbox {
     vendor: Vendor,
     path: String,
@@ -73,12 +80,18 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let body = request(&config, &session, &id)?;
     let create = || api(&vendor, Method::POST, "/sandboxes").header("Idempotency-Key", &id).json(&body);
     let made = vendor.ask(create).await.map_err(vendor.failed("create a sandbox on Daytona"))?;
-    let text = |name| made[name].as_str().unwrap_or_default().trim_end_matches('/').to_owned();
     // A reply that is a replay has no token, which the first refusal mends.
     let token = Mutex::new(made["access_token"].as_str().unwrap_or("none").to_owned());
-    let path = format!("/sandboxes/{}", vendor::id(&made["id"])?);
-    let sandbox = Arc::new(Sandbox { vendor, path, toolbox: text("toolbox_proxy_url"), token });
+    let id = vendor::id(&made["id"])?;
+    let (path, toolbox) = (
+        format!("/sandboxes/{id}"),
+        toolbox_url(made["toolbox_proxy_url"].as_str().unwrap_or_default(), &id),
+    );
+    let sandbox = Arc::new(Sandbox { vendor, path, toolbox, token });
     let work = async {
+        if api_url().starts_with("https:") && !sandbox.toolbox.starts_with("https:") {
+            return Err(Error::provider("reach the sandbox on Daytona", "its address is not HTTPS"));
+        }
         let late = |_| {
             Error::provider(
                 "start the sandbox on Daytona",

@@ -101,13 +101,9 @@ async fn a_guest_that_ends_the_agent_gets_an_error_and_no_hang(settings: Setting
 #[tokio::test]
 async fn gvisor_is_confirmed_from_inside() {
     let gvisor = |builder: SandboxConfigBuilder| builder.provider_option("runtime", "runsc");
-    for builder in [
-        gvisor(on_engine("GVISOR")),
-        gvisor(on_engine("DOCKERD")),
-        in_cluster()
-            .provider_option("runtime_class", "gvisor")
-            .provider_option("allow_unenforced_network", true),
-    ] {
+    let plain = start(in_cluster().provider_option("runtime_class", "plain")).await;
+    assert_eq!(plain.enforced().get("isolation"), "container");
+    for builder in [gvisor(on_engine("GVISOR")), gvisor(on_engine("DOCKERD"))] {
         let sandbox: Sandbox = start(builder).await;
         assert_eq!(sandbox.enforced().get("isolation"), "gvisor");
         assert!(ok(&sandbox, "dmesg").await.contains("gVisor"));

@@ -35,6 +35,9 @@ class Plain:
     def _start(self, settings: dict[str, Any]) -> dict[str, Any]:
         self._boot, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
         self._namespace, self._max_text = vars(sys.modules["__main__"]), settings["max_text"]
+        # GraalPy buffers its output whatever `-u` says.
+        stdout: Any = sys.stdout
+        stdout.reconfigure(line_buffering=True)
         vars(builtins)["display"] = self._display.display
         try:
             populate(self._namespace, settings)

@@ -57,8 +57,9 @@ pub(crate) async fn a_host_tool_does_not_outlast_the_timeout(subject: Subject) {
 
 pub(crate) async fn an_exposed_port_reaches_the_guest_until_the_end(subject: Subject) {
     let sandbox = subject.start().await;
-    let server = "import socket\ns = socket.create_server(('127.0.0.1', 0))\nprint(s.getsockname()[1], end='')\ns.accept()[0].send(b'hi')";
-    let mut child = sandbox.python_script("server.py", server).unwrap().spawn().await.unwrap();
+    let server = "import socket\ns = socket.create_server(('127.0.0.1', 0))\nprint(s.getsockname()[1], end='', flush=True)\ns.accept()[0].send(b'hi')";
+    let mut child =
+        sandbox.python_script("server.py", server).unwrap().timeout(100 * SECOND).spawn().await.unwrap();
     let port = String::from_utf8(child.next_output().await.unwrap().bytes).unwrap().parse().unwrap();
     let (address, mut heard) = (sandbox.expose(port).await.unwrap(), String::new());
     TcpStream::connect(address).unwrap().read_to_string(&mut heard).unwrap();

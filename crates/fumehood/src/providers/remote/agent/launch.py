@@ -85,6 +85,6 @@ def _become(spec: dict[str, Any], tag: int, folder: int, descriptors: dict[int, 
         )
     except (OSError, ValueError) as error:
         code = 127 if getattr(error, "errno", errno.ENOENT) == errno.ENOENT else 126
-        os.write(2, b"%s: %s\n" % (program, str(getattr(error, "strerror", error)).encode()))
+        os.write(2, b"fumehood: %s: %s\n" % (program, str(getattr(error, "strerror", error)).encode()))
     finally:
         os._exit(code)
