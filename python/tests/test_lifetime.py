@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -12,11 +13,11 @@ import fumehood
 PRELUDE = "import gc, math, os, signal, threading, time\nfrom fumehood import *\nsandbox = Sandbox()\n"
 
 
-def run(script):
-    environment = {**os.environ, "PYTHONPATH": str(Path(fumehood.__file__).parent.parent)}
+def run(script, timeout=60, **variables):
+    environment = {**os.environ, **variables, "PYTHONPATH": str(Path(fumehood.__file__).parent.parent)}
     command = [sys.executable, "-u", "-W", "error::ResourceWarning", "-c", PRELUDE + textwrap.dedent(script)]
     ran = subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=60, start_new_session=True
+        command, env=environment, capture_output=True, text=True, timeout=timeout, start_new_session=True
     )
     assert ran.stderr == ""
     return ran.stdout.split()
@@ -92,3 +93,37 @@ def test_a_sandbox_ends_when_its_owner_is_killed_though_a_fork_holds_the_socket(
             return
         time.sleep(0.01)
     raise AssertionError("the workspace is still there")
+
+
+def test_cycles_leave_descriptors_memory_mounts_and_cgroups_flat():
+    script = """
+        from pathlib import Path
+
+        def measure():
+            time.sleep(1)  # for the spare init to go
+            helper = sandbox._connection.helper._process.pid
+            children = lambda pid: [int(it) for file in Path(f"/proc/{pid}/task").glob("*/children") for it in file.read_text().split()]
+            [launcher] = children(helper)
+            own = [Path(f"/proc/{pid}") for pid in (os.getpid(), helper, launcher)]
+            print(
+                sum(len(os.listdir(it / "fd")) for it in own),
+                len(children(launcher)),
+                sum(len((it / "mountinfo").read_text().splitlines()) for it in own),
+                sum(len(files + folders) for _, folders, files in os.walk(os.environ["FUMEHOOD_STATE_DIR"])),
+                sum(name.removeprefix("fumehood-") in ids for _, folders, _ in os.walk("/sys/fs/cgroup") for name in folders),
+                sum(int((it / "status").read_text().split("RssAnon:")[1].split()[0]) for it in own),
+            )
+
+        ids = {sandbox.id}
+        for count in (100, int(os.environ.get("FUMEHOOD_TEST_CYCLES", 300))):
+            for _ in range(count):
+                with Sandbox() as brief:
+                    assert brief.run(["true"]).success
+                ids.add(brief.id)
+            measure()
+    """
+    with tempfile.TemporaryDirectory() as state:
+        figures = list(map(int, run(script, timeout=900, FUMEHOOD_STATE_DIR=state)))
+    (*before, kib_before), (*after, kib_after) = figures[:6], figures[6:]
+    print("descriptors, inits, mounts, files, cgroups and KiB:", figures[:6], "then", figures[6:])
+    assert after == before and kib_after < kib_before + 2048

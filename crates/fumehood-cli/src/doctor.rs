@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use anyhow::Result;
-use fumehood::{ByteSize, Provider, Sandbox, SandboxConfig, escape_controls};
+use fumehood::{ByteSize, Capability, Provider, Sandbox, SandboxConfig, escape_controls};
 use serde_json::{Value, json};
 
 use crate::report;
@@ -17,8 +17,9 @@ struct Check {
 
 pub(crate) async fn run(json: bool) -> Result<u8> {
     // Every limit is set, to learn how each would be enforced.
-    let config =
-        SandboxConfig::builder().memory(ByteSize::mib(512)).cpus(1.0).max_disk(ByteSize::mib(64)).build()?;
+    let builder = SandboxConfig::builder().memory(ByteSize::mib(512)).cpus(1.0);
+    let has_disk_limit = builder.clone().build()?.provider().can(Capability::DiskLimit);
+    let config = if has_disk_limit { builder.max_disk(ByteSize::mib(64)) } else { builder }.build()?;
     let providers =
         Provider::all().iter().map(|provider| tokio::spawn(probe(provider.name()))).collect::<Vec<_>>();
     let started = Sandbox::with_config(config).await;
@@ -112,19 +113,28 @@ fn listing(providers: &serde_json::Map<String, Value>) -> String {
 /// Each attempt is aimed at this process, or at something that it made.
 async fn checks(sandbox: &Sandbox) -> Result<Vec<Check>> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
-    let scripts = [
+    let everywhere = [
         ("the workspace is writable", "echo x > file && test -s file"),
+        ("the host's ports are out of reach", r#"! (: > "/dev/tcp/127.0.0.1/$HOST_PORT")"#),
+        ("system calls are filtered", r#"[[ $(< /proc/self/status) == *Seccomp:?2* ]]"#),
+    ];
+    let without_namespaces =
+        [("the host's files cannot be opened", r#"ls "$HOST_FOLDER" && ! ls "$HOST_FOLDER/..""#)];
+    let with_namespaces = [
         ("the system is read-only", "test -d /usr && ! test -w /usr && ! test -w /etc"),
         ("the host's files are out of sight", r#"! test -e "$HOST_FOLDER""#),
-        ("the host's ports are out of reach", r#"! (: > "/dev/tcp/127.0.0.1/$HOST_PORT")"#),
         (
             "the host's processes are out of sight",
             r#"test "$(< /proc/1/comm)" = fumehood && test "$PPID" = 1"#,
         ),
-        ("system calls are filtered", r#"[[ $(< /proc/self/status) == *Seccomp:?2* ]]"#),
     ];
+    let particular = if sandbox.enforced().get("isolation") == "landlock" {
+        &without_namespaces[..]
+    } else {
+        &with_namespaces
+    };
     let mut checks = Vec::new();
-    for (name, script) in scripts {
+    for &(name, script) in everywhere.iter().chain(particular) {
         let command = sandbox.shell(script).env("HOST_FOLDER", sandbox.working_dir());
         let output = command.env("HOST_PORT", listener.local_addr()?.port().to_string()).output().await?;
         checks.push(Check { name, passed: output.success() });

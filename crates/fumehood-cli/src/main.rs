@@ -1,5 +1,6 @@
 //! The `fumehood` command.
 
+mod apparmor;
 mod detached;
 mod doctor;
 mod foreground;
@@ -58,6 +59,9 @@ enum Action {
         /// Print the report as JSON
         #[arg(long)]
         json: bool,
+        /// Where AppArmor restricts user namespaces, show and install a profile that lets this binary make them
+        #[arg(long, conflicts_with = "json")]
+        fix: bool,
     },
     /// Serve the Python package on standard input, which is a socket
     #[command(hide = true)]
@@ -107,7 +111,8 @@ async fn act(action: Action) -> Result<u8> {
         Action::Mcp(policy) => serve::mcp(&policy).await,
         Action::Serve(arguments) => serve::e2b(arguments).await,
         Action::Rpc => Ok(fumehood_server::rpc::serve_parent().await.map(|()| 0)?),
-        Action::Doctor { json } => doctor::run(json).await,
+        Action::Doctor { fix: true, .. } => apparmor::fix(),
+        Action::Doctor { json, .. } => doctor::run(json).await,
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fumehood", &mut script);

@@ -28,7 +28,7 @@ pub(crate) struct Policy {
     /// Use the running docker or kubernetes sandbox of this id, in place of a new one
     #[arg(long, value_name = "ID")]
     attach: Option<String>,
-    /// Insist on a kind of isolation
+    /// Insist on a kind of isolation. landlock is a weaker one, for a host that refuses user namespaces
     #[arg(long, value_name = "KIND")]
     isolation: Option<String>,
     /// The folder to work in [default: a new one, removed at the end]

@@ -13,6 +13,8 @@ pub enum Stage {
     Nesting,
     /// Mounting a new `/proc`.
     Proc,
+    /// Confining by Landlock alone.
+    Landlock,
     /// Mapping a folder's owner to the guest.
     Idmap,
     /// Applying a limit that the caller asked for.

@@ -101,6 +101,26 @@ pub struct Limits {
     pub ask_systemd: bool,
 }
 
+/// What holds a sandbox that has no namespaces.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Bounds {
+    /// Without a fence, they hold only as far as cgroups can be had.
+    pub limits: Limits,
+    /// If it is confined at all.
+    pub fence: Option<Fence>,
+}
+
+/// The host's paths that a guest on the host's own root may open.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Fence {
+    /// To read and execute.
+    #[serde(with = "raw_path::list")]
+    pub read: Vec<PathBuf>,
+    /// To write too.
+    #[serde(with = "raw_path::list")]
+    pub write: Vec<PathBuf>,
+}
+
 /// The part of a root that is the same for most sandboxes, and so can be built before one is asked for.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Groundwork {

@@ -19,8 +19,8 @@ pub struct Launch {
     pub record: PathBuf,
     /// The confinement. Without one, init only supervises ordinary processes.
     pub plan: Option<Plan>,
-    /// Without a plan: the limits to put on those processes, as far as cgroups can be had.
-    pub bounds: Option<crate::plan::Limits>,
+    /// Without a plan: what holds those processes, if anything does.
+    pub bounds: Option<crate::plan::Bounds>,
     /// For a sandbox that is nested in another: the folders whose contents are copied from there. The
     /// message then also carries a socket whose other end went with [`Request::Nest`].
     pub inherit: Option<Vec<OsString>>,

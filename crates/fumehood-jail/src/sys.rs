@@ -293,3 +293,10 @@ pub(crate) fn check_filters() -> io::Result<()> {
     checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_GET_ACTION_AVAIL, 0, &raw const action) })
         .map(drop)
 }
+
+/// The newest Landlock ABI that the kernel has, if it has any.
+pub(crate) fn landlock_abi() -> Option<u32> {
+    const VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads no memory and makes nothing.
+    u32::try_from(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, VERSION) }).ok()
+}

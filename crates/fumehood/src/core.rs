@@ -116,6 +116,9 @@ impl Core {
         let mut core = Self::new(id, provider, config, hooks, callbacks, started)?;
         let inherited = template.as_ref().map(|template| template.core.facts.env.clone()).unwrap_or_default();
         core.template = template.into();
+        if !core.hooks.tools.is_empty() {
+            core.check_loopback("offer host tools")?;
+        }
         let Self { id, config, backend, facts, hooks, callbacks, .. } = &mut core;
         let egress = match provider.can(Capability::Network) {
             true => Some(Egress::prepare(id, config, rules, &inherited, &**backend, facts).await?),
@@ -221,9 +224,14 @@ impl Core {
     pub(crate) fn lacks(&self, step: &str) -> Error {
         Error::unsupported(
             step,
-            format!("the {} provider has no way to", self.provider.name()),
-            "use the native provider",
+            format!("{} has no way to", self.provider.title()),
+            "use the native provider, with namespaces",
         )
+    }
+
+    pub(crate) fn check_loopback(&self, step: &str) -> Result<()> {
+        self.check_open(step)?;
+        self.provider.can(Capability::Loopback).then_some(()).ok_or_else(|| self.lacks(step))
     }
 
     /// The time that some work gets when it asks for this much.

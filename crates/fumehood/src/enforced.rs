@@ -6,7 +6,7 @@ use crate::SandboxConfigData;
 
 /// How each protection of a running sandbox is enforced. It serializes as a map.
 ///
-/// `isolation` is `namespaces`, `container`, `gvisor`, `remote` or `none`. Each of `filesystem`, `network`, `syscalls`, `timeout`,
+/// `isolation` is `namespaces`, `landlock`, `container`, `gvisor`, `remote` or `none`. Each of `filesystem`, `network`, `syscalls`, `timeout`,
 /// `memory`, `cpus`, `max_processes`, `max_disk` and `max_output` is `kernel`, `polled` (fumehood
 /// watches and steps in), `vendor` (a remote service says that it does) or `none`. `landlock` and `cgroup` give the version in use, or `none`.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -75,5 +75,5 @@ if __name__ == "__main__":
     store, done = Client().active_stack.log_store, Client().get_pipeline_run(run.id).steps
     id = done["work"].output.load()
     [log] = [it for it in done["work"].log_collection if it.source == f"sandbox:{id}"]
-    lines = [entry.message for entry in store.fetch(log, limit=100)]
+    lines = [entry.message for entry in store.fetch(log, limit=100).items]
     print(json.dumps({"manual": done["analyse"].output.load(), "log": lines}))

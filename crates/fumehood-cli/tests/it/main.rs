@@ -1,7 +1,9 @@
 //! Tests of the real binary. Every one aims only at files and processes that it made.
 #![expect(clippy::unwrap_used, clippy::panic, reason = "in a test, a panic is the report")]
 
+mod hosts;
 mod lifetime;
+mod mishaps;
 mod python;
 mod run;
 mod support;

@@ -144,7 +144,7 @@ fn limit(plan: &Plan, cgroups: &Cgroups, user: HostUser, cores: &CpuSet) -> Resu
     cpus.map(|cpus| pin(cpus, cores)).transpose().map(|pinned| pinned.is_some())
 }
 
-fn pin(cpus: f64, allowed: &CpuSet) -> Result<()> {
+pub(super) fn pin(cpus: f64, allowed: &CpuSet) -> Result<()> {
     let step = format!("limit the guest to {cpus} CPUs");
     if cpus.fract() != 0.0 {
         return Err(Failure::new(Stage::Limit, step, "without a cgroup only whole cores can be given"));
@@ -157,7 +157,7 @@ fn pin(cpus: f64, allowed: &CpuSet) -> Result<()> {
     thread::sched_setaffinity(None, &chosen).at(Stage::Limit, step)
 }
 
-fn drop_privileges() -> rustix::io::Result<()> {
+pub(super) fn drop_privileges() -> rustix::io::Result<()> {
     thread::set_no_new_privs(true)?;
     let none = CapabilitySet::empty();
     thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })

@@ -19,7 +19,7 @@ use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 use super::processes;
 use crate::failure::{Context, Result, Stage};
 use crate::protocol::{Spawn, Streams};
-use crate::seccomp::{self, Filter, Options};
+use crate::seccomp::{self, Exposure, Filter, Options};
 use crate::sys::{self, Solo};
 use crate::wire;
 
@@ -39,13 +39,16 @@ pub(super) struct Walls {
     pub(super) ruleset: Option<OwnedFd>,
     /// The ways into a nested sandbox's cgroups.
     pub(super) cgroups: Vec<OwnedFd>,
+    /// If there are no namespaces.
+    pub(super) exposure: Option<Exposure>,
 }
 
 impl Walls {
     pub(super) fn filter(&self, forkable: bool) -> &Filter {
         let forkable = forkable && self.forkable;
-        self.filters[usize::from(forkable)]
-            .get_or_init(|| seccomp::filter(Options { pinned: self.pinned, forkable }))
+        self.filters[usize::from(forkable)].get_or_init(|| {
+            seccomp::filter(Options { pinned: self.pinned, forkable, exposure: self.exposure })
+        })
     }
 }
 

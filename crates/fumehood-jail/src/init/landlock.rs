@@ -5,10 +5,11 @@ use std::os::fd::OwnedFd;
 
 use landlock::{
     ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, LandlockStatus, PathBeneath, PathFd,
-    Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
+    Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope, path_beneath_rules,
 };
 
-use crate::Plan;
+use crate::plan::Fence;
+use crate::{Plan, sys};
 
 /// The newest Landlock that these rules were written for. An older kernel enforces the part that it knows.
 const LANDLOCK: ABI = ABI::V9;
@@ -61,6 +62,25 @@ fn allow(mut rules: RulesetCreated, plan: &Plan) -> Result<RulesetCreated> {
         }
     }
     Ok(rules)
+}
+
+/// Init's layer, the commands' layer and the ABI, for a sandbox on the host's own root.
+pub(super) fn fence(fence: &Fence) -> io::Result<Option<(OwnedFd, OwnedFd, u32)>> {
+    let layer = |ruleset: Ruleset, more: &[&str]| -> Result<Option<OwnedFd>> {
+        let rules = ruleset.handle_access(AccessFs::from_all(LANDLOCK))?.create()?;
+        let rules = rules.add_rules(path_beneath_rules(&fence.read, AccessFs::from_read(LANDLOCK)))?;
+        let rules = rules.add_rules(path_beneath_rules(&fence.write, writing()))?;
+        Ok(rules.add_rules(path_beneath_rules(more, writing()))?.into())
+    };
+    let layers = || -> Result<_> {
+        // Init opens terminals and sets each command's score for the out-of-memory killer. With the same rights, a
+        // guest could open the caller's terminal.
+        let first =
+            layer(Ruleset::default().scope(Scope::from_all(LANDLOCK))?, &["/dev/ptmx", "/dev/pts", "/proc"])?;
+        Ok(first.zip(layer(Ruleset::default(), &[])?))
+    };
+    let Some(abi) = sys::landlock_abi().filter(|_| supports_rename()) else { return Ok(None) };
+    Ok(layers().map_err(io::Error::other)?.map(|(first, second)| (first, second, abi.min(LANDLOCK as u32))))
 }
 
 /// The first Landlock (Linux 5.13 to 5.18) refuses every rename between folders, which breaks git,

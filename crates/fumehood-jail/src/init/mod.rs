@@ -7,6 +7,7 @@ mod admit;
 mod confine;
 mod errand;
 mod exec;
+mod fence;
 mod files;
 mod freeze;
 mod jobs;
@@ -36,7 +37,7 @@ use self::processes::Tags;
 pub(crate) use self::root::{clone_tree, mount_flags};
 use self::watch::Watch;
 use crate::failure::{Context, Result};
-use crate::plan::Groundwork;
+use crate::plan::{Bounds, Groundwork};
 use crate::protocol::{Ready, Report, Request, Unreadable};
 use crate::sys::{self, Solo};
 use crate::tree::archive;
@@ -58,8 +59,9 @@ pub(crate) enum HostUser {
 /// with their `tasks` files.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Briefing {
-    /// Without a plan, init only supervises.
+    /// With neither of these, init only supervises.
     pub(crate) plan: Option<(Plan, HostUser)>,
+    pub(crate) bounds: Option<Bounds>,
 }
 
 /// The whole life of init. With a `head_start`, it begins its root as soon as its id maps are written, which a
@@ -159,6 +161,9 @@ impl Init {
         }
         confine::join(&doors)?;
         rustix::process::set_child_subreaper(Some(getpid())).step("adopt orphans")?;
+        if let Some(Bounds { limits, fence: Some(fence) }) = &briefing.bounds {
+            return fence::raise(solo, tags, fence, limits, &cgroups);
+        }
         Ok((Self::new(Forker { solo, walls: None }, tags, Watch::default(), None)?, Report::default()))
     }
 

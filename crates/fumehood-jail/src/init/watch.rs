@@ -39,6 +39,11 @@ impl Watch {
         }
     }
 
+    /// For a sandbox without namespaces, where `RLIMIT_NPROC` would count all of the caller's processes.
+    pub(super) fn in_the_open(limits: &Limits, cgroups: &Cgroups) -> Self {
+        Self { confined: false, ..Self::new(limits, cgroups) }
+    }
+
     /// A process was started.
     pub(super) fn wake(&mut self) {
         if self.memory.is_some() || self.processes.is_some() {
@@ -54,16 +59,17 @@ impl Watch {
     pub(super) fn look_if_due(&mut self, tags: Tags) {
         if self.due_in() == Some(Duration::ZERO) {
             let pids = tags.processes();
-            self.count_processes(&pids);
+            self.count_processes(&pids, tags);
             let headroom = self.memory.map(|limit| self.enforce_memory(&pids, limit));
             let wait = headroom.map_or(LATEST, |bytes| Duration::from_secs_f64(bytes as f64 / GROWTH));
-            self.due = (!pids.is_empty()).then(|| Instant::now() + wait.clamp(SOONEST, LATEST));
+            let latest = if self.confined || self.processes.is_none() { LATEST } else { 4 * SOONEST };
+            self.due = (!pids.is_empty()).then(|| Instant::now() + wait.clamp(SOONEST, latest));
         }
     }
 
     pub(super) fn gauges(&mut self, tags: Tags) -> Gauges {
         if self.processes.is_some() {
-            self.count_processes(&tags.processes());
+            self.count_processes(&tags.processes(), tags);
         }
         let scratch = rustix::fs::statvfs(SCRATCH).ok().filter(|_| self.confined);
         Gauges { scratch_full: scratch.is_some_and(|it| it.f_bavail == 0 || it.f_favail == 0), ..self.gauges }
@@ -82,17 +88,21 @@ impl Watch {
 
     /// `RLIMIT_NPROC` enforces the limit but keeps no count. The process that was refused may have gone
     /// by now, so one short of the limit is taken as having reached it.
-    fn count_processes(&mut self, pids: &[Pid]) {
+    fn count_processes(&mut self, pids: &[Pid], tags: Tags) {
         let Some(limit) = self.processes else { return };
         let threads: u64 = pids.iter().filter_map(|&pid| processes::status(pid)).map(|it| it.threads).sum();
-        if threads > 1 && threads + 1 >= limit {
+        if self.confined && threads > 1 && threads + 1 >= limit {
+            self.gauges.process_refusals += 1;
+        } else if !self.confined && threads > limit {
+            // Nothing has refused them, and any that is spared could fork again.
+            processes::end(|pid| tags.job_of(pid).is_some());
             self.gauges.process_refusals += 1;
         }
     }
 
     /// Kills the likeliest culprit if the sandbox is over the limit, and returns the bytes still free.
     fn enforce_memory(&mut self, pids: &[Pid], limit: u64) -> u64 {
-        let stored = scratch_bytes() + segment_bytes() + memfd_bytes(pids);
+        let stored = memfd_bytes(pids) + if self.confined { scratch_bytes() + segment_bytes() } else { 0 };
         let total = |sizes: &[(Pid, u64)]| stored + sizes.iter().map(|(_, size)| size).sum::<u64>();
         let mut sizes: Vec<_> = pids.iter().map(|&pid| (pid, resident(pid))).collect();
         if total(&sizes) > limit {

@@ -22,8 +22,8 @@ use self::identity::Identity;
 use self::newborn::{Newborn, Released};
 use crate::cgroup::{Cgroups, Hierarchy};
 use crate::failure::{Context, Result};
-use crate::init::{self, Commission};
-use crate::plan::{Groundwork, Limits, Plan};
+use crate::init::{self, Briefing, Commission};
+use crate::plan::{Bounds, Groundwork, Plan};
 use crate::protocol::{Launch, Launched};
 use crate::sys::{self, Solo};
 use crate::{ledger, wire};
@@ -166,7 +166,8 @@ impl Server {
         link: Option<OwnedFd>,
     ) {
         let (confined, is_nested) = (plan.is_some(), link.is_some());
-        if plan.as_ref().is_some_and(|plan| plan.limits.ask_systemd)
+        let limits = plan.as_ref().map(|plan| &plan.limits).or(bounds.as_ref().map(|bounds| &bounds.limits));
+        if limits.is_some_and(|limits| limits.ask_systemd)
             && !std::mem::replace(&mut self.asked_systemd, true)
         {
             self.hierarchy.improve_through_systemd();
@@ -213,13 +214,14 @@ impl Server {
         )
     }
 
-    fn supervise(&self, bounds: Option<Limits>, record: &Path, control: &OwnedFd) -> Result<Released> {
+    fn supervise(&self, bounds: Option<Bounds>, record: &Path, control: &OwnedFd) -> Result<Released> {
         let cgroups = bounds
-            .map(|limits| Cgroups::create(&self.hierarchy, record, &limits))
+            .as_ref()
+            .map(|bounds| Cgroups::create(&self.hierarchy, record, &bounds.limits))
             .transpose()?
             .unwrap_or_default();
         let init = self.clone_init(false, &cgroups, None)?;
-        init.brief(None, control, [])?;
+        init.brief(&Briefing { plan: None, bounds }, control, [])?;
         init.release(control, cgroups)
     }
 
@@ -231,7 +233,11 @@ impl Server {
         let spare = self.spare.take().filter(|spare| spare.suits(groundwork));
         let init =
             spare.map_or_else(|| self.clone_init(true, &early.clone().unwrap_or_default(), None), Ok)?;
-        init.brief(Some((&plan, self.identity.user())), control, self.identity.trees(&plan))?;
+        init.brief(
+            &Briefing { plan: Some((plan.clone(), self.identity.user())), bounds: None },
+            control,
+            self.identity.trees(&plan),
+        )?;
         // Init builds its root meanwhile.
         init.release(control, early.map_or_else(|| make_cgroups(&self.hierarchy), Ok)?)
     }

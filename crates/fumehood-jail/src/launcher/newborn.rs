@@ -9,11 +9,11 @@ use rustix::process::{
 
 use super::identity::Identity;
 use crate::failure::{Context, Result, Stage};
-use crate::init::{self, Briefing, HostUser};
+use crate::init::{self, Briefing};
 use crate::plan::Groundwork;
 use crate::protocol::Launched;
 use crate::sys::Solo;
-use crate::{Cgroups, Plan, wire};
+use crate::{Cgroups, wire};
 
 /// An init that the owner has been told of.
 pub(super) struct Released {
@@ -84,16 +84,13 @@ impl Newborn {
     /// Tells it what to build. `trees` makes detached mounts, by their index in the plan, while it begins.
     pub(super) fn brief(
         &self,
-        plan: Option<(&Plan, HostUser)>,
+        briefing: &Briefing,
         control: &OwnedFd,
         trees: impl IntoIterator<Item = Result<(usize, OwnedFd)>>,
     ) -> Result<()> {
-        let (briefing, step) = (
-            Briefing { plan: plan.map(|(plan, user)| (plan.clone(), user)) },
-            "brief the sandbox's first process",
-        );
-        wire::send(&self.socket, &briefing, &[control.as_fd()]).step(step)?;
-        if plan.is_some() {
+        let step = "brief the sandbox's first process";
+        wire::send(&self.socket, briefing, &[control.as_fd()]).step(step)?;
+        if briefing.plan.is_some() {
             super::send_to_another_core(self.pid);
         }
         for tree in trees {

@@ -4,6 +4,7 @@
 //! That is on the path of every command, so the program is kept to a few ranges and one filter gives
 //! both `EPERM` and `ENOSYS`. Tests run the program against the table for every number.
 
+mod exposed;
 mod table;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,17 @@ pub(crate) struct Options {
     pub(crate) pinned: bool,
     /// It may enter the namespaces of a nested sandbox.
     pub(crate) forkable: bool,
+    /// It has no namespaces.
+    pub(crate) exposure: Option<Exposure>,
+}
+
+/// What the filter must know of a sandbox that shares the host's processes and files.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Exposure {
+    /// Init's id, which is also its group's.
+    pub(crate) init: u32,
+    /// Whether this kernel's Landlock leaves truncation open.
+    pub(crate) truncation: bool,
 }
 
 /// What the filter refuses, and why.
@@ -62,7 +74,7 @@ fn fail(errno: i32) -> u32 {
 /// What happens to one call number: the first refusal whose tests all hold, or else an action.
 #[derive(Clone, PartialEq)]
 struct Verdict {
-    refusals: Vec<(&'static [Test], i32)>,
+    refusals: Vec<(Vec<Test>, i32)>,
     otherwise: u32,
 }
 
@@ -81,6 +93,7 @@ impl Verdict {
                     Test::Is(argument, value) => [low(argument), jump(BPF_JEQ, value, 0, miss)],
                     Test::IsNot(argument, value) => [low(argument), jump(BPF_JEQ, value, miss, 0)],
                     Test::HasAny(argument, bits) => [low(argument), jump(BPF_JSET, bits, 0, miss)],
+                    Test::HasNone(argument, bits) => [low(argument), jump(BPF_JSET, bits, miss, 0)],
                     Test::IsWide(argument) => [load(ARGUMENTS + 8 * argument + 4), jump(BPF_JEQ, 0, miss, 0)],
                 });
             }
@@ -99,9 +112,11 @@ fn ranges(options: Options) -> Vec<(u32, Verdict)> {
     for Refusal { calls, when, errno, .. } in table::refusals(options) {
         for &call in calls {
             let verdict = verdicts.entry(call).or_insert_with(|| allow.clone());
-            match when {
+            match &*when {
                 [] => *verdict = Verdict::plain(fail(errno)),
-                _ => verdict.refusals.push((when, errno)),
+                // It is refused outright already.
+                _ if verdict.otherwise != allow.otherwise => {}
+                _ => verdict.refusals.push((when.to_vec(), errno)),
             }
         }
     }
@@ -207,6 +222,7 @@ mod tests {
             Test::Is(at, value) => arguments[at as usize] as u32 == value,
             Test::IsNot(at, value) => arguments[at as usize] as u32 != value,
             Test::HasAny(at, bits) => arguments[at as usize] as u32 & bits != 0,
+            Test::HasNone(at, bits) => arguments[at as usize] as u32 & bits == 0,
             Test::IsWide(at) => arguments[at as usize] >> 32 != 0,
         };
         let call = i64::from(call);
@@ -221,16 +237,22 @@ mod tests {
 
     #[test]
     fn the_program_agrees_with_the_table_for_every_call() {
-        for (pinned, forkable) in [(false, false), (true, false), (false, true), (true, true)] {
-            let options = Options { pinned, forkable };
+        let open = |truncation| (false, Some(Exposure { init: 4321, truncation }));
+        let kinds = [(false, None), (true, None), open(false), open(true)];
+        for (pinned, (forkable, exposure)) in
+            [false, true].into_iter().flat_map(|pinned| kinds.map(|kind| (pinned, kind)))
+        {
+            let options = Options { pinned, forkable, exposure };
             let (program, refusals) = (filter(options), table::refusals(options));
             let allowed = table::allowed(options);
             let mut samples = vec![[0; 6], [1; 6], [u64::MAX; 6], [1 << 32; 6]];
             for refusal in &refusals {
                 let mut meets = [0; 6];
-                for test in refusal.when {
+                for test in &*refusal.when {
                     match *test {
-                        Test::Is(at, value) | Test::HasAny(at, value) => meets[at as usize] = value.into(),
+                        Test::Is(at, value) => meets[at as usize] = value.into(),
+                        Test::HasAny(at, bits) => meets[at as usize] |= u64::from(bits),
+                        Test::HasNone(..) => {}
                         Test::IsNot(at, _) => meets[at as usize] = 0xbad,
                         Test::IsWide(at) => meets[at as usize] = 1 << 32,
                     }

@@ -3,6 +3,8 @@
 //! A call that is named nowhere fails with `ENOSYS`. One that a refusal names is allowed whenever no
 //! refusal's tests hold.
 
+use std::borrow::Cow;
+
 use libc::*;
 
 use self::Test::{HasAny, Is, IsNot, IsWide};
@@ -15,20 +17,21 @@ pub(super) enum Test {
     Is(u32, u32),
     IsNot(u32, u32),
     HasAny(u32, u32),
+    HasNone(u32, u32),
     /// The high 32 bits are not zero.
     IsWide(u32),
 }
 
 /// These calls fail with `errno` when all of the tests hold.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Refusal {
     pub(super) reason: &'static str,
     pub(super) calls: &'static [c_long],
-    pub(super) when: &'static [Test],
+    pub(super) when: Cow<'static, [Test]>,
     pub(super) errno: c_int,
 }
 
-pub(super) use arch::ARCHITECTURE;
+pub(super) use arch::{ARCHITECTURE, OPEN};
 
 const ALLOWED: [&[c_long]; 9] =
     [DESCRIPTORS, FILES, MEMORY, PROCESSES, DEBUGGING, SIGNALS, IDENTITY, SOCKETS, arch::ALLOWED];
@@ -128,7 +131,7 @@ mod arch {
         SYS_symlink, SYS_sync_file_range, SYS_time, SYS_unlink, SYS_utime, SYS_utimes, SYS_vfork,
     ];
     pub(super) const MODE_SECOND: &[c_long] = &[SYS_fchmod, SYS_chmod, SYS_creat, SYS_mknod];
-    pub(super) const OPEN: &[c_long] = &[SYS_open];
+    pub(in super::super) const OPEN: &[c_long] = &[SYS_open];
     pub(super) const SETRLIMIT: &[c_long] = &[SYS_setrlimit];
 }
 
@@ -140,7 +143,7 @@ mod arch {
     /// `renameat`, `sendfile`, `sync_file_range`, `getrlimit` and `fadvise64`, which libc leaves unnamed.
     pub(super) const ALLOWED: &[c_long] = &[38, 71, 84, 163, 223];
     pub(super) const MODE_SECOND: &[c_long] = &[SYS_fchmod];
-    pub(super) const OPEN: &[c_long] = &[];
+    pub(in super::super) const OPEN: &[c_long] = &[];
     pub(super) const SETRLIMIT: &[c_long] = &[164];
 }
 
@@ -171,13 +174,13 @@ const ADMINISTERING: &str =
     "raw sockets and firewalls, which a process may use in a namespace that it has entered";
 const AFFINITY: &str = "leaving the cores that the CPU limit gave";
 
-const fn refuse(
+pub(super) const fn refuse(
     reason: &'static str,
     calls: &'static [c_long],
     when: &'static [Test],
     errno: c_int,
 ) -> Refusal {
-    Refusal { reason, calls, when, errno }
+    Refusal { reason, calls, when: Cow::Borrowed(when), errno }
 }
 
 #[rustfmt::skip]
@@ -249,5 +252,11 @@ pub(super) fn refusals(options: Options) -> Vec<Refusal> {
     let affinity = options.pinned.then_some(refuse(AFFINITY, &[SYS_sched_setaffinity], &[], EPERM));
     let staying = [refuse(NESTING, ENTERING, &[], EPERM)];
     let forking = if options.forkable { ONCE_ENTERED } else { &staying };
-    REFUSALS.iter().chain(forking).copied().chain(affinity).collect()
+    REFUSALS
+        .iter()
+        .chain(forking)
+        .cloned()
+        .chain(affinity)
+        .chain(options.exposure.into_iter().flat_map(super::exposed::refusals))
+        .collect()
 }

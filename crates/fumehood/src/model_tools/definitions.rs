@@ -145,7 +145,8 @@ fn about_execution(core: &Core) -> Vec<String> {
     sentences.push(match core.provider.can(Capability::Isolation) {
         true if !core.provider.can(Capability::Grants) => "The code runs on another machine, or in a container.".into(),
         true => format!(
-            "You can write only the working directory, your home, /tmp{}. Besides those you can read only the system's programs{}.",
+            "You can write only the working directory, your home, {}{}. Besides those you can read only the system's programs{}.",
+            if facts.enforced.get("isolation") == "landlock" { "$TMPDIR" } else { "/tmp" },
             listed(config.write()),
             listed(config.read()),
         ),

@@ -172,6 +172,7 @@ fn variables() -> Vec<(&'static str, OsString)> {
 
 pub(crate) async fn connect(core: &Core, port: u16) -> Result<std::net::TcpStream> {
     let step = format!("connect to port {port} in the sandbox");
+    core.check_loopback(&step)?;
     // Whoever reached the proxy would have the guest's secrets.
     if port == PROXY_PORT {
         return Err(Error::config(
@@ -186,7 +187,7 @@ pub(crate) async fn connect(core: &Core, port: u16) -> Result<std::net::TcpStrea
 /// Relays a new port of the host's loopback to a port of the guest's.
 pub(crate) async fn expose(core: &Arc<Core>, port: u16) -> Result<SocketAddr> {
     let step = format!("expose port {port}");
-    core.check_open(&step)?;
+    core.check_loopback(&step)?;
     if port == 0 || port == PROXY_PORT {
         return Err(Error::config(
             step,

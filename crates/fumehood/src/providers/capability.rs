@@ -20,6 +20,8 @@ pub enum Capability {
     DiskLimit,
     /// It enforces `allow_hosts`, a network policy and `secrets`.
     Network,
+    /// Its guest has a loopback, for host tools and `expose`.
+    Loopback,
     /// It can give a command a terminal.
     Terminal,
     /// Its interpreters keep their variables through a timeout.
@@ -40,13 +42,15 @@ impl Provider {
     /// Refuses settings that this provider would otherwise ignore.
     pub(crate) fn admit(&self, config: &SandboxConfigData) -> Result<()> {
         use Capability::{
-            Attach, DiskLimit, Fork, Grants, HostFiles, Isolation, Lasting, Limits, Network, Snapshot,
+            Attach, DiskLimit, Fork, Grants, HostFiles, Isolation, Lasting, Limits, Loopback, Network,
+            Snapshot,
         };
         let has_hosts =
             config.has_network_policy || config.allow_hosts().is_some_and(|hosts| !hosts.is_empty());
         let needs = [
             ("workspace", config.workspace.is_some(), HostFiles),
             ("packages", !config.packages.is_empty(), HostFiles),
+            ("packages", !config.packages.is_empty(), Loopback),
             ("read", !config.read.is_empty(), Grants),
             ("write", !config.write.is_empty(), Grants),
             ("hide", !config.hide.is_empty(), Grants),
@@ -70,16 +74,19 @@ impl Provider {
         let able: Vec<_> = Self::all().iter().filter(|other| other.can(needed)).map(Self::name).collect();
         let otherwise = match setting {
             "workspace" | "read" | "write" => "copy the files with upload and download".to_owned(),
-            "packages" => "put them in the image".to_owned(),
+            "packages" => "install them beforehand".to_owned(),
             _ => format!("leave {setting} out"),
         };
         let hint = match able.join(" or ") {
+            _ if Self::named(self.name)?.can(needed) => {
+                format!("use the isolation \"namespaces\", or {otherwise}")
+            }
             names if names.is_empty() => otherwise,
             names => format!("use the {names} provider, or {otherwise}"),
         };
         Err(Error::unsupported(
             format_args!("enforce {setting}"),
-            format!("the {} provider has no way to", self.name),
+            format!("{} has no way to", self.title()),
             hint,
         ))
     }

@@ -4,7 +4,7 @@
 
 use std::ffi::OsString;
 
-use fumehood_jail::plan::Limits;
+use fumehood_jail::plan::{Bounds, Limits};
 use fumehood_jail::protocol::Part;
 
 use super::supervised::{Lease, Setup, Supervised};
@@ -18,6 +18,7 @@ pub(super) const LOCAL: Provider = Provider {
     isolation: &["none"],
     capabilities: &[
         Capability::HostFiles,
+        Capability::Loopback,
         Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
@@ -30,7 +31,7 @@ pub(super) const LOCAL: Provider = Provider {
 
 pub(super) const PROCESS: Provider = Provider {
     name: "process",
-    capabilities: &[Capability::HostFiles, Capability::Terminal, Capability::Snapshot],
+    capabilities: &[Capability::HostFiles, Capability::Loopback, Capability::Terminal, Capability::Snapshot],
     ..LOCAL
 };
 
@@ -70,8 +71,15 @@ pub(super) async fn start(config: SandboxConfigData, id: String, is_bounded: boo
     let workspace = lease.workspace(&config)?;
     let temp = lease.temp()?;
     let parts = vec![Part { name: "workspace".into(), path: workspace.clone() }];
-    let (backend, _) =
-        Supervised::start(Setup { lease, plan: None, bounds, parts, parent: None, source: None }).await?;
+    let (backend, _) = Supervised::start(Setup {
+        lease,
+        plan: None,
+        bounds: bounds.map(|limits| Bounds { limits, fence: None }),
+        parts,
+        parent: None,
+        source: None,
+    })
+    .await?;
     let mut enforced = Enforced::baseline(&config);
     let cause = format!("the {} provider runs code with the caller's own rights", config.provider());
     enforced.fall_short(

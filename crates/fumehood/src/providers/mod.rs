@@ -93,12 +93,7 @@ impl Provider {
         isolation: &[],
         capabilities: &[],
         id_prefix: "",
-        choose: |config| {
-            #[derive(serde::Deserialize)]
-            #[serde(deny_unknown_fields)]
-            struct NoOptions {}
-            options::<NoOptions>(config).map(|_| None)
-        },
+        choose: |config| options::<NoOptions>(config).map(|_| None),
         template: |_| Ok(None),
         dry_run: |_| Ok(String::new()),
         probe: |_| Box::pin(async { Ok(String::new()) }),
@@ -155,6 +150,12 @@ impl Provider {
         self.capabilities.contains(&capability)
     }
 
+    /// How a message names it.
+    pub(crate) fn title(&self) -> String {
+        let mode = if self.isolation == ["landlock"] { ", with the isolation \"landlock\"," } else { "" };
+        format!("the {} provider{mode}", self.name)
+    }
+
     pub(crate) fn new_id(&self) -> String {
         format!("{}{}", self.id_prefix, crate::core::new_id())
     }
@@ -195,6 +196,10 @@ impl Provider {
         Ok((backend, facts))
     }
 }
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NoOptions {}
 
 /// The `provider_options`, as the provider's own type.
 fn options<T: DeserializeOwned>(config: &SandboxConfigData) -> Result<T> {

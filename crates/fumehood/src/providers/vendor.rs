@@ -14,6 +14,7 @@ use crate::{Error, Result, SandboxConfigData, TimeLimit, text};
 
 pub(super) const CAPABILITIES: &[Capability] = &[
     Capability::Isolation,
+    Capability::Loopback,
     Capability::Terminal,
     Capability::KeepsState,
     Capability::FullPython,

@@ -4,6 +4,7 @@ use crate::support::config;
 
 crate::conformance::suite! {
     native = config();
+    landlock = config().isolation("landlock");
     local = config().provider("local");
     process = config().provider("process");
 }

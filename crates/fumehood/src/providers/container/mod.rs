@@ -21,10 +21,11 @@ pub(super) const ENVIRONMENT: [(&str, &str); 6] = [
     ("GIT_CONFIG_VALUE_0", "*"),
 ];
 pub(super) const ISOLATION: &[&str] = &["container", "gvisor"];
-pub(super) const CAPABILITIES: [Capability; 9] = [
+pub(super) const CAPABILITIES: [Capability; 10] = [
     Capability::Isolation,
     Capability::Limits,
     Capability::Network,
+    Capability::Loopback,
     Capability::Terminal,
     Capability::KeepsState,
     Capability::FullPython,

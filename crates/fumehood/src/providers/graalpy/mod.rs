@@ -20,6 +20,7 @@ pub(super) const GRAALPY: Provider = Provider {
     capabilities: &[
         Capability::HostFiles,
         Capability::Limits,
+        Capability::Loopback,
         Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,

@@ -22,10 +22,15 @@ const THREAD_COUNTS: [&str; 5] = [
 ];
 
 pub(super) fn build(config: &SandboxConfigData, survey: &Survey) -> Environment {
+    at(config, survey, &survey.home(), &Path::new(OWN).join("bin"))
+}
+
+/// `own` is the folder of the programs that we add.
+pub(super) fn at(config: &SandboxConfigData, survey: &Survey, home: &Path, own: &Path) -> Environment {
     let mut env = Environment::new();
     let mut set = |name: &str, value: OsString| env.insert(name.into(), value);
-    set("PATH", path(survey));
-    set("HOME", survey.home().into());
+    set("PATH", path(survey, home, own));
+    set("HOME", home.into());
     for (name, value) in [("USER", "user"), ("LOGNAME", "user"), ("SHELL", "/bin/bash"), ("LANG", "C.UTF-8")]
     {
         set(name, value.into());
@@ -47,7 +52,7 @@ pub(super) fn build(config: &SandboxConfigData, survey: &Survey) -> Environment 
     env
 }
 
-fn path(survey: &Survey) -> OsString {
+fn path(survey: &Survey, home: &Path, own: &Path) -> OsString {
     let python = survey.python.as_ref().ok();
     let python_folder = python.and_then(|python| python.executable.parent());
     // An environment's own `python` must win. Otherwise ours, which leads to the chosen one, must.
@@ -55,12 +60,11 @@ fn path(survey: &Survey) -> OsString {
         Some(_) => (python_folder, None),
         None => (None, python_folder),
     };
-    let (own, user) = (Path::new(OWN).join("bin"), survey.home().join(".local/bin"));
+    let user = home.join(".local/bin");
     let node = survey.node.as_ref().map(|(folder, _)| folder.as_path());
     let system = SYSTEM_PATH.map(Path::new);
     let layer = survey.has_layer.then(|| layer::prefix().join("bin"));
-    let added =
-        layer.as_deref().into_iter().chain(first).chain([own.as_path(), &user]).chain(later).chain(node);
+    let added = layer.as_deref().into_iter().chain(first).chain([own, &user]).chain(later).chain(node);
     let folders = added.filter(|folder| !system.contains(folder)).chain(system);
     folders.map(|folder| PathBuf::from(folder).into_os_string()).collect::<Vec<_>>().join(":".as_ref())
 }

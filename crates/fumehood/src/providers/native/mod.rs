@@ -5,6 +5,7 @@
 
 mod environment;
 mod family;
+mod fenced;
 mod git;
 mod layer;
 mod plan;
@@ -37,6 +38,7 @@ pub(super) const NATIVE: Provider = Provider {
         Capability::Limits,
         Capability::DiskLimit,
         Capability::Network,
+        Capability::Loopback,
         Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
@@ -44,6 +46,7 @@ pub(super) const NATIVE: Provider = Provider {
         // Last, since GraalPy lacks it.
         Capability::Fork,
     ],
+    choose: fenced::choose,
     template: family::template,
     dry_run,
     start: |config, id| Box::pin(async move { start(&config, &id, None).await }),

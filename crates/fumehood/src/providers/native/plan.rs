@@ -111,17 +111,20 @@ fn skeleton(survey: &Survey) -> Nodes {
     let mut nodes: Nodes = fixed.into_iter().map(|(path, node)| (path.into(), node)).collect();
     nodes.insert(home, Node::Scratch { mode: 0o700 });
     nodes.extend(survey.python.iter().filter(|_| survey.has_layer).flat_map(layer::nodes));
-    // A virtual environment has both names already. These are not links, because Python would take a link's
-    // path for its own, and write that into the environments and scripts that it makes.
-    if let Some(python) = survey.python.as_ref().ok().filter(|python| python.environment.is_none()) {
-        let quoted =
-            shlex::bytes::try_quote(python.executable.as_os_str().as_encoded_bytes()).unwrap_or_default();
-        let script = Node::Script([b"#!/bin/sh\nexec ", &*quoted, b" \"$@\"\n"].concat());
+    if let Some(script) = survey.python.as_ref().ok().and_then(python_script).map(Node::Script) {
         nodes.extend(
             ["python", "python3"].map(|name| (Path::new(OWN).join("bin").join(name), script.clone())),
         );
     }
     nodes
+}
+
+/// What `python` and `python3` are, unless a virtual environment has both names already. They are not links, because
+/// Python would take a link's path for its own, and write that into the environments and scripts that it makes.
+pub(super) fn python_script(python: &crate::discover::Python) -> Option<Vec<u8>> {
+    let quoted =
+        shlex::bytes::try_quote(python.executable.as_os_str().as_encoded_bytes()).unwrap_or_default();
+    python.environment.is_none().then(|| [b"#!/bin/sh\nexec ", &*quoted, b" \"$@\"\n"].concat())
 }
 
 /// What is laid over the grants. A guard only ever covers what the guest would see anyway, so one that

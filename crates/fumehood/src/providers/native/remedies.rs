@@ -7,12 +7,14 @@ use crate::Error;
 pub(super) const CGROUP: &str =
     "run fumehood in a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes COMMAND` does";
 
+const WEAKER: &str = "or accept the weaker isolation = \"landlock\" (FUMEHOOD_ISOLATION=landlock), which docs/hosts.md describes";
+
 pub(in super::super) fn explain(Failure { stage, step, cause, errno }: Failure) -> Error {
     let setting = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
     match stage {
         Stage::Namespaces => {
             let (why, hint) = why_no_namespaces(setting);
-            Error::unsupported(step, format_args!("{cause}; {why}"), hint)
+            Error::unsupported(step, format_args!("{cause}; {why}"), format_args!("{hint}; {WEAKER}"))
         }
         Stage::Nesting if errno == Some(rustix::io::Errno::NOSPC.raw_os_error()) => Error::unsupported(
             "fork the sandbox",
@@ -25,7 +27,14 @@ pub(in super::super) fn explain(Failure { stage, step, cause, errno }: Failure) 
         Stage::Proc => Error::unsupported(
             step,
             format_args!("{cause}; the kernel gives no new /proc where parts of the host's are masked"),
-            "start the container with `--security-opt systempaths=unconfined` (Docker) or `unmask=ALL` (Podman)",
+            format_args!(
+                "start the container with `--security-opt systempaths=unconfined` (Docker) or `unmask=ALL` (Podman); {WEAKER}"
+            ),
+        ),
+        Stage::Landlock => Error::unsupported(
+            step,
+            cause,
+            "use Linux 5.19 or later, with landlock in the lsm= boot parameter",
         ),
         Stage::Idmap => Error::unsupported(
             step,
@@ -46,7 +55,7 @@ fn why_no_namespaces(read: impl Fn(&str) -> String) -> (&'static str, &'static s
     if is("kernel/apparmor_restrict_unprivileged_userns", "1") {
         (
             "AppArmor restricts user namespaces on this host",
-            "give this program an AppArmor profile with the `userns,` rule: docs/hosts.md has one",
+            "run `sudo fumehood doctor --fix`, which installs a profile with the `userns,` rule",
         )
     } else if is("kernel/unprivileged_userns_clone", "0") {
         ("user namespaces are off for ordinary users", "run `sudo sysctl kernel.unprivileged_userns_clone=1`")
@@ -55,7 +64,7 @@ fn why_no_namespaces(read: impl Fn(&str) -> String) -> (&'static str, &'static s
     } else if read("/proc/self/status").lines().any(|line| line.split_whitespace().eq(["Seccomp:", "2"])) {
         (
             "a seccomp filter, such as a container's, is in force",
-            "start the container with `--security-opt seccomp=unconfined`: docs/hosts.md has the details",
+            "start the container with `--security-opt seccomp=unconfined`",
         )
     } else {
         (

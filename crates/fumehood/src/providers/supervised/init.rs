@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use fumehood_jail::plan::Limits;
+use fumehood_jail::plan::Bounds;
 use fumehood_jail::protocol::{Launch, Launched, Ready, Report, Request};
 use fumehood_jail::{Cgroups, Plan, wire};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -45,7 +45,7 @@ impl Init {
     /// Also gives a first socket.
     pub(super) async fn start(
         lease: Lease,
-        (plan, bounds): (Option<Plan>, Option<Limits>),
+        (plan, bounds): (Option<Plan>, Option<Bounds>),
         parent: Option<(Arc<Self>, Vec<OsString>)>,
         source: Option<&File>,
     ) -> Result<(Self, Report, Option<OwnedFd>)> {

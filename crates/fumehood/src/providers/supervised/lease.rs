@@ -60,9 +60,14 @@ impl Lease {
         };
         let path = loop {
             let path = parent.join(words::four_words());
+            if path.symlink_metadata().is_ok() {
+                continue;
+            }
+            self.note(Item::Folder, &path)?;
             match DirBuilder::new().mode(0o700).create(&path) {
                 Ok(()) => break path,
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                // Another sandbox drew the same name just now, so it is not ours to remove.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => self.note(Item::Keep, &path)?,
                 Err(error) => {
                     let step = format!("make a workspace in {}", parent.display());
                     return Err(Error::config(
@@ -73,8 +78,6 @@ impl Lease {
                 }
             }
         };
-        // Only now, since a folder that was there already is not ours to remove.
-        self.note(Item::Folder, &path).inspect_err(|_| drop(std::fs::remove_dir(&path)))?;
         Ok(self.generated.get_or_init(|| path).clone())
     }
 

@@ -52,8 +52,8 @@ pub fn fork_launcher() {
 pub(super) struct Setup<'a> {
     pub(super) lease: Lease,
     pub(super) plan: Option<Plan>,
-    /// Without a plan: the limits to put on it, as far as cgroups can be had.
-    pub(super) bounds: Option<fumehood_jail::plan::Limits>,
+    /// Without a plan: what holds it, if anything does.
+    pub(super) bounds: Option<fumehood_jail::plan::Bounds>,
     /// The folders that a snapshot holds.
     pub(super) parts: Vec<Part>,
     /// The sandbox to nest it in, and the folders to copy from there.
@@ -69,6 +69,8 @@ pub(super) struct Supervised {
     control: Arc<Socket>,
     /// `None` once the sandbox has ended.
     init: Mutex<Option<Arc<Init>>>,
+    /// Whether init polls the limits that have no cgroup.
+    is_watched: bool,
     has_run: AtomicBool,
     ended: OnceLock<Result<()>>,
     first_socket: Mutex<Option<OwnedFd>>,
@@ -78,6 +80,7 @@ impl Supervised {
     pub(super) async fn start(
         Setup { lease, plan, bounds, parts, parent, source }: Setup<'_>,
     ) -> Result<(Self, Report)> {
+        let is_watched = plan.is_some() || bounds.as_ref().is_some_and(|bounds| bounds.fence.is_some());
         let nested = |(parent, folders): (&Self, Vec<PathBuf>)| {
             parent
                 .init("start a nested sandbox")
@@ -88,7 +91,7 @@ impl Supervised {
         let (cgroups, control, first_socket) =
             (init.cgroups.clone(), init.control.clone(), Mutex::new(socket));
         let (init, has_run, ended) = (Mutex::new(Some(Arc::new(init))), false.into(), OnceLock::new());
-        Ok((Self { plan, parts, cgroups, control, init, has_run, ended, first_socket }, report))
+        Ok((Self { plan, parts, cgroups, control, init, is_watched, has_run, ended, first_socket }, report))
     }
 
     fn init(&self, step: &str) -> Result<Arc<Init>> {
@@ -227,7 +230,7 @@ impl Backend for Supervised {
             return Pressure::default();
         }
         let mut gauges = vec![self.cgroups.gauges()];
-        if self.plan.is_some() && !(self.cgroups.limit_memory() && self.cgroups.limit_processes()) {
+        if self.is_watched && !(self.cgroups.limit_memory() && self.cgroups.limit_processes()) {
             gauges
                 .extend(self.ask::<Gauges>("read the gauges", &Request::Gauges).await.map(|answer| answer.0));
         }

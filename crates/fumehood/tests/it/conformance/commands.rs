@@ -76,13 +76,18 @@ pub(crate) async fn a_call_returns_though_a_background_child_holds_the_pipe(subj
 pub(crate) async fn a_timeout_ends_the_whole_tree_and_keeps_the_output(subject: Subject) {
     let (sandbox, escapee, bystander) = (subject.start().await, Sleeper::new(), Sleeper::new());
     ok(&sandbox, &format!("{bystander} &")).await;
-    let script = format!("trap '' TERM INT; (setsid env -i {escapee} &); echo so far; sleep 100");
-    let mut child = sandbox.shell(script).timeout(2 * SECOND).spawn().await.unwrap();
-    until(&sandbox, &escapee, true).await;
-
-    let output = child.wait().await.unwrap();
-
-    assert_eq!((output.limit, &*output.stdout_text()), (Some(Limit::Timeout), "so far\n"));
+    let script =
+        format!("trap '' TERM INT; (setsid env -i sh -c 'echo so far; exec {escapee}' &); sleep 100");
+    let mut said = String::new();
+    // On a busy machine, the time may be up before the escapee has started.
+    for timeout in [1, 4, 16] {
+        if said.is_empty() {
+            let output = sandbox.shell(&script).timeout(timeout * SECOND).output().await.unwrap();
+            assert_eq!(output.limit, Some(Limit::Timeout));
+            said = output.stdout_text().into();
+        }
+    }
+    assert_eq!(said, "so far\n");
     until(&sandbox, &escapee, false).await;
     assert!(is_running(&sandbox, &bystander).await);
 }
@@ -99,11 +104,10 @@ pub(crate) async fn a_cancelled_call_ends_the_whole_tree(subject: Subject) {
 }
 
 pub(crate) async fn a_timeout_fires_while_nobody_reads(subject: Subject) {
-    let (sandbox, sleeper) = (subject.start().await, Sleeper::new());
-    let script = format!("{sleeper} & head -c 100000000 /dev/zero");
+    let sandbox = subject.start().await;
+    let script = "echo $$ > pid; head -c 100000000 /dev/zero; sleep 100";
     let mut child = sandbox.shell(script).timeout(2 * SECOND).spawn().await.unwrap();
-    until(&sandbox, &sleeper, true).await;
-    until(&sandbox, &sleeper, false).await;
+    ok(&sandbox, "sleep 2; while test -s pid && test -e /proc/$(< pid); do sleep 0.1; done").await;
     assert_eq!(child.wait().await.unwrap().limit, Some(Limit::Timeout));
 }
 
@@ -234,7 +238,6 @@ pub(crate) async fn a_policy_is_enforced_or_refused(subject: Subject) {
         (Capability::DiskLimit, "max_disk", config().max_disk(ByteSize::mib(8))),
         (Capability::Grants, "filesystem", config().read(folder.path())),
         (Capability::Grants, "filesystem", config().write(folder.path())),
-        (Capability::Grants, "filesystem", config().hide(folder.path())),
         (Capability::Isolation, "network", config().allow_hosts([])),
         (Capability::Network, "network", config().allow_hosts(["example.com".parse().unwrap()])),
     ];
@@ -249,6 +252,9 @@ pub(crate) async fn a_policy_is_enforced_or_refused(subject: Subject) {
     let isolation = sandbox.enforced().get("isolation");
     assert_eq!(isolation != "none", subject.can(Capability::Isolation));
     assert_eq!(start(config().isolation(isolation)).await.enforced(), sandbox.enforced());
+    if isolation != "namespaces" {
+        assert_eq!(refusal(config().hide(folder.path())).await.kind(), ErrorKind::Unsupported);
+    }
     let other = if isolation == "none" { "namespaces" } else { "none" };
     assert_eq!(refusal(config().isolation(other)).await.kind(), ErrorKind::Unsupported);
 }

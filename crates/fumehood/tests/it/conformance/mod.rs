@@ -6,6 +6,8 @@ pub(crate) mod files;
 pub(crate) mod interpreter;
 pub(crate) mod ways_out;
 
+use std::time::Instant;
+
 use fumehood::{Capability, Sandbox, SandboxConfigBuilder};
 
 use crate::support::{self, SECOND, Sleeper};
@@ -39,7 +41,8 @@ async fn is_running(sandbox: &Sandbox, sleeper: &Sleeper) -> bool {
 }
 
 async fn until(sandbox: &Sandbox, sleeper: &Sleeper, runs: bool) {
-    for _ in 0..2000 {
+    let deadline = Instant::now() + 60 * SECOND;
+    while Instant::now() < deadline {
         if is_running(sandbox, sleeper).await == runs {
             return;
         }

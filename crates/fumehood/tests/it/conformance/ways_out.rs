@@ -5,7 +5,7 @@ use fumehood::{Capability, CustomPolicy, DenyAll, DomainRequest, ErrorKind, Host
 use tokio::io::AsyncWriteExt;
 
 use super::Subject;
-use crate::support::{SECOND, eventually, ok, py, sh, start, value};
+use crate::support::{SECOND, eventually, ok, py, refusal, sh, start, value};
 
 #[derive(serde::Deserialize)]
 struct Repeat {
@@ -16,8 +16,11 @@ struct Repeat {
 pub(crate) async fn a_host_tool_is_a_function_and_a_command(subject: Subject) {
     let add = HostTool::new("add", async |(a, b): (i64, i64)| a.checked_add(b).ok_or("too large"));
     let repeat = HostTool::new("repeat", async |Repeat { text, times }| Ok::<_, String>(text.repeat(times)));
-    let sandbox =
-        start(subject.config().tool(add).tool(repeat.text_parameter("text").parameter("times"))).await;
+    let config = subject.config().tool(add).tool(repeat.text_parameter("text").parameter("times"));
+    if !subject.can(Capability::Loopback) {
+        return assert_eq!(refusal(config).await.kind(), ErrorKind::Unsupported);
+    }
+    let sandbox = start(config).await;
 
     assert_eq!(value(&sandbox, "add(1, 2), repeat('é', times=2)").await, "(3, 'éé')");
     assert_eq!(py(&sandbox, "from host_tools import add\nprint(add(1, 2))").await, "3");
@@ -50,6 +53,9 @@ pub(crate) async fn a_host_tool_does_not_outlast_the_timeout(subject: Subject) {
         std::thread::sleep(20 * SECOND);
         Ok::<_, String>(())
     });
+    if !subject.can(Capability::Loopback) {
+        return assert_eq!(refusal(subject.config().tool(blocking)).await.kind(), ErrorKind::Unsupported);
+    }
     let sandbox = start(subject.config().tool(blocking)).await;
     assert_eq!(sandbox.cell("block()").timeout(SECOND).run().await.unwrap().limit, Some(Limit::Timeout));
     assert_eq!(value(&sandbox, "1").await, "1");
@@ -57,6 +63,10 @@ pub(crate) async fn a_host_tool_does_not_outlast_the_timeout(subject: Subject) {
 
 pub(crate) async fn an_exposed_port_reaches_the_guest_until_the_end(subject: Subject) {
     let sandbox = subject.start().await;
+    if !subject.can(Capability::Loopback) {
+        let refusals = [sandbox.expose(8000).await.unwrap_err(), sandbox.connect(8000).await.unwrap_err()];
+        return assert_eq!(refusals.map(|error| error.kind()), [ErrorKind::Unsupported; 2]);
+    }
     let server = "import socket\ns = socket.create_server(('127.0.0.1', 0))\nprint(s.getsockname()[1], end='', flush=True)\ns.accept()[0].send(b'hi')";
     let mut child =
         sandbox.python_script("server.py", server).unwrap().timeout(100 * SECOND).spawn().await.unwrap();

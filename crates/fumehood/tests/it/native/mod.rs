@@ -1,8 +1,10 @@
 //! The promises of the `native` provider. Each denial has a control, in which the same action succeeds.
 
+mod abuse;
 mod files;
 mod git;
 mod isolation;
+mod landlock;
 mod limits;
 mod nested;
 mod programs;

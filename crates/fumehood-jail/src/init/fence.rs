@@ -1,0 +1,52 @@
+//! Confinement without namespaces: Landlock and seccomp alone, on the host's own root.
+//!
+//! Init takes a first Landlock layer, so that its file calls have the guest's view and signals stay within the
+//! sandbox. Each command takes a second, which lacks what only init may open.
+
+use std::os::fd::OwnedFd;
+
+use rustix::process::{DumpableBehavior, Resource, Rlimit, getpid, setrlimit};
+
+use super::exec::{Forker, Walls};
+use super::processes::Tags;
+use super::watch::Watch;
+use super::{Init, confine, landlock};
+use crate::Cgroups;
+use crate::failure::{Context, Failure, Result, Stage};
+use crate::plan::{Fence, Limits};
+use crate::protocol::Report;
+use crate::seccomp::Exposure;
+use crate::sys::{self, Solo};
+
+pub(super) fn raise(
+    solo: Solo,
+    tags: Tags,
+    fence: &Fence,
+    limits: &Limits,
+    cgroups: &Cgroups,
+) -> Result<(Init, Report)> {
+    // So that no group of a guest's can be ours.
+    rustix::process::setsid().step("start a session")?;
+    let cores = rustix::thread::sched_getaffinity(None).step("read the allowed cores")?;
+    let cpus = limits.cpus.filter(|_| !cgroups.limit_cpu());
+    cpus.map(|cpus| confine::pin(cpus, &cores)).transpose()?;
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).step("turn off core dumps")?;
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
+
+    // Before the capabilities go, since root may need them to open a granted path.
+    let layers = landlock::fence(fence).step("prepare Landlock")?;
+    let missing = || Failure::new(Stage::Landlock, "confine the guest", "this kernel has no usable Landlock");
+    let (first, second, abi): (OwnedFd, OwnedFd, u32) = layers.ok_or_else(missing)?;
+    // Only root has a bounding set to lose, and no program can gain a capability in any case.
+    confine::empty_bounding_set().ok();
+    confine::drop_privileges().step("drop privileges")?;
+    sys::check_filters().step("use seccomp")?;
+    sys::restrict(std::os::fd::AsFd::as_fd(&first)).step("apply Landlock")?;
+
+    let exposure = Exposure { init: getpid().as_raw_nonzero().get().unsigned_abs(), truncation: abi < 3 };
+    let walls =
+        Walls { pinned: cpus.is_some(), ruleset: Some(second), exposure: Some(exposure), ..Walls::default() };
+    let init =
+        Init::new(Forker { solo, walls: Some(walls) }, tags, Watch::in_the_open(limits, cgroups), None)?;
+    Ok((init, Report { landlock: Some(abi), ..Report::default() }))
+}

@@ -1,0 +1,65 @@
+//! What is also refused in a sandbox without namespaces, where those would have kept a call inside.
+
+use libc::*;
+
+use super::Exposure;
+use super::table::Test::{HasAny, HasNone, Is, IsNot};
+use super::table::{OPEN, Refusal, refuse};
+
+const SOCKETS: &str = "sockets, which would be the host's, but for a connected pair";
+const SHARED: &str = "System V objects, message queues and watches on files, which are the host's";
+const OTHERS: &str = "changing the limits or scheduling of another process";
+const INIT: &str = "signalling init, or every process";
+const TRUNCATION: &str = "truncating by a way that this kernel's Landlock does not see";
+
+const TRUNCATE: u32 = O_TRUNC as u32;
+/// `F_SETOWN_EX`, `FIOSETOWN` and `SIOCSPGRP`, which libc leaves unnamed.
+const SET_OWNER: [u32; 3] = [15, 0x8901, 0x8902];
+/// `IOPRIO_WHO_PROCESS`.
+const ONE_PROCESS: u32 = 1;
+
+#[rustfmt::skip]
+const ALWAYS: &[Refusal] = &[
+    refuse(SOCKETS, &[SYS_socket, SYS_bind, SYS_connect], &[], EACCES),
+    // This bit is in the datagram types, which can send to any address.
+    refuse(SOCKETS, &[SYS_socketpair], &[HasAny(1, 2)], EACCES),
+    refuse(SHARED, &[
+        SYS_shmget, SYS_shmat, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl, SYS_msgget,
+        SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink, SYS_inotify_add_watch,
+    ], &[], EACCES),
+    refuse(OTHERS, &[
+        SYS_prlimit64, SYS_sched_setaffinity, SYS_sched_setparam, SYS_sched_setscheduler, SYS_sched_setattr,
+    ], &[IsNot(0, 0)], EPERM),
+    refuse(OTHERS, &[SYS_setpriority, SYS_ioprio_set], &[IsNot(1, 0)], EPERM),
+    refuse(OTHERS, &[SYS_ioprio_set], &[IsNot(0, ONE_PROCESS)], EPERM),
+    refuse(INIT, &[SYS_kill], &[Is(0, u32::MAX)], EPERM),
+    // A filter cannot see whom these name. Callers of the first fall back to `kill`.
+    refuse(INIT, &[SYS_pidfd_send_signal], &[], ENOSYS),
+    refuse(INIT, &[SYS_fcntl], &[Is(1, SET_OWNER[0])], EPERM),
+    refuse(INIT, &[SYS_ioctl], &[Is(1, SET_OWNER[1])], EPERM),
+    refuse(INIT, &[SYS_ioctl], &[Is(1, SET_OWNER[2])], EPERM),
+];
+
+/// Opening with neither access, or with both bits, needs no right to write.
+#[rustfmt::skip]
+const BEFORE_LANDLOCK_3: &[Refusal] = &[
+    refuse(TRUNCATION, &[SYS_truncate], &[], EACCES),
+    refuse(TRUNCATION, OPEN, &[HasAny(1, TRUNCATE), HasNone(1, 3)], EACCES),
+    refuse(TRUNCATION, OPEN, &[HasAny(1, TRUNCATE), HasAny(1, 1), HasAny(1, 2)], EACCES),
+    refuse(TRUNCATION, &[SYS_openat], &[HasAny(2, TRUNCATE), HasNone(2, 3)], EACCES),
+    refuse(TRUNCATION, &[SYS_openat], &[HasAny(2, TRUNCATE), HasAny(2, 1), HasAny(2, 2)], EACCES),
+];
+
+pub(super) fn refusals(Exposure { init, truncation }: Exposure) -> impl Iterator<Item = Refusal> {
+    const SIGNALS: &[c_long] = &[SYS_kill, SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo];
+    let aimed = [init, init.wrapping_neg()].into_iter().flat_map(|target| {
+        [
+            Refusal { when: vec![Is(0, target)].into(), ..refuse(INIT, SIGNALS, &[], EPERM) },
+            Refusal {
+                when: vec![Is(1, F_SETOWN as u32), Is(2, target)].into(),
+                ..refuse(INIT, &[SYS_fcntl], &[], EPERM)
+            },
+        ]
+    });
+    ALWAYS.iter().chain(if truncation { BEFORE_LANDLOCK_3 } else { &[] }).cloned().chain(aimed)
+}

@@ -1,0 +1,212 @@
+//! `isolation = "landlock"`: for a host that refuses user namespaces. The guest is on the host's own root and
+//! network, as the caller's own user, so it gets no socket and only what Landlock lets it open.
+
+use std::path::{Path, PathBuf};
+
+use fumehood_jail::plan::{Access, Bounds, Fence, Node};
+use fumehood_jail::protocol::Part;
+
+use super::super::supervised::{Lease, Setup, Supervised};
+use super::super::{Capability, Provider, Started, describe_env, options};
+use super::survey::Survey;
+use super::{NATIVE, environment, plan, remedies};
+use crate::backend::{Environment, Facts, Runner};
+use crate::discover::Python;
+use crate::{ByteSize, Enforced, Error, Result, SandboxConfigData, files};
+
+const VARIABLE: &str = "FUMEHOOD_ISOLATION";
+
+static FENCED: Provider = Provider {
+    isolation: &["landlock"],
+    capabilities: &[
+        Capability::Isolation,
+        Capability::HostFiles,
+        Capability::Grants,
+        Capability::Limits,
+        Capability::Terminal,
+        Capability::KeepsState,
+        Capability::FullPython,
+        Capability::Snapshot,
+    ],
+    template: Provider::PLAIN.template,
+    dry_run,
+    start: |config, id| Box::pin(start(config, id)),
+    ..NATIVE
+};
+
+/// What a root of the guest's own would have generated, or left out without harm.
+const ALSO_READ: [&str; 6] =
+    ["/proc", "/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/etc/hosts", "/etc/ld.so.conf"];
+
+/// The setting wins over the variable.
+pub(super) fn choose(config: &SandboxConfigData) -> Result<Option<&'static Provider>> {
+    options::<super::super::NoOptions>(config)?;
+    let from_variable = std::env::var(VARIABLE).unwrap_or_default();
+    match (config.isolation(), from_variable.trim()) {
+        (Some("landlock"), _) | (None, "landlock") => Ok(Some(&FENCED)),
+        (Some(_), _) | (None, "" | "namespaces") => Ok(None),
+        (None, other) => Err(Error::config(
+            format_args!("use {VARIABLE}={other:?}"),
+            "that is no kind of isolation",
+            "set it to landlock or namespaces",
+        )),
+    }
+}
+
+/// Landlock only adds rights, so nothing inside a grant can be taken away again.
+fn survey(config: &SandboxConfigData) -> Result<Survey> {
+    let survey = Survey::take(&SandboxConfigData { needs_layer: false, ..config.clone() })?;
+    let refuse = |step: String, hint| {
+        Err(Error::unsupported(step, "without a mount namespace, a grant covers all that is in it", hint))
+    };
+    if let Some(path) = config.hide().first() {
+        return refuse(format!("hide {}", path.display()), "move it out of what is granted");
+    }
+    if let Some(state) = survey.hidden.first() {
+        return refuse(
+            format!("hide the state directory's {}", state.real.display()),
+            "grant less, or move it with FUMEHOOD_STATE_DIR",
+        );
+    }
+    let is_covered = |path: &&PathBuf| survey.writable().any(|folder| path.starts_with(folder));
+    let mut read_only =
+        survey.grants.iter().filter(|(_, access)| *access == Access::Read).map(|(grant, _)| &grant.real);
+    if let Some(path) = read_only.find(is_covered) {
+        return refuse(format!("keep {} read-only", path.display()), "move it out of what is writable");
+    }
+    if config.works_in_home {
+        return Err(Error::unsupported(
+            "work in /home/user",
+            "without a mount namespace there is none",
+            "name a workspace",
+        ));
+    }
+    Ok(survey)
+}
+
+/// `own` is the sandbox's private folder.
+fn fence(survey: &Survey, workspace: &Path, own: &Path) -> Fence {
+    let (mut read, mut write) = (Vec::from(ALSO_READ.map(PathBuf::from)), vec![own.to_owned()]);
+    let in_etc = std::fs::read_dir("/etc").into_iter().flatten().flatten();
+    read.extend(
+        in_etc.map(|entry| entry.path()).filter(|path| path.to_string_lossy().starts_with("/etc/python3")),
+    );
+    for entry in plan::plan(survey, workspace).root {
+        match entry.node {
+            Node::Host { source, access: Access::Write | Access::Device } => write.push(source),
+            Node::Host { source, .. } => read.push(source),
+            _ => {}
+        }
+    }
+    read.retain(|path| path.exists());
+    Fence { read, write }
+}
+
+fn variables(config: &SandboxConfigData, survey: &Survey, own: &Path) -> Environment {
+    let mut env = environment::at(config, survey, &own.join("home"), &own.join("bin"));
+    // Git gives up if the system's settings are there and cannot be read.
+    for (name, value) in [("TMPDIR", own.join("tmp").into_os_string()), ("GIT_CONFIG_NOSYSTEM", "1".into())] {
+        env.entry(name.into()).or_insert(value);
+    }
+    env
+}
+
+fn dry_run(config: &SandboxConfigData) -> Result<String> {
+    let (survey, own) = (survey(config)?, Path::new("(private)"));
+    let Fence { read, write } = fence(&survey, Path::new("(generated)"), own);
+    let rules = read.iter().map(|path| ("read", path)).chain(write.iter().map(|path| ("write", path)));
+    let rules: String = rules.map(|(verb, path)| format!("  {verb:<9}{path:?}\n")).collect();
+    Ok(format!(
+        "isolation: landlock\nlandlock:\n{rules}{}",
+        describe_env(&variables(config, &survey, own), config)
+    ))
+}
+
+async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
+    let lease = Lease::new(&id)?;
+    let survey = survey(&config)?;
+    survey.forbidden.iter().try_for_each(|path| lease.remove_at_end(path))?;
+    let (workspace, own) = (lease.workspace(&config)?, lease.temp()?);
+    let parts = [("workspace", workspace.clone()), ("home", own.join("home")), ("tmp", own.join("tmp"))];
+    for (_, path) in &parts[1..] {
+        std::fs::create_dir_all(path).map_err(|error| crate::state::unusable(path, error))?;
+    }
+    let bounds = Bounds { limits: survey.limits.clone(), fence: Some(fence(&survey, &workspace, &own)) };
+    let parts = parts.map(|(name, path)| Part { name: name.into(), path }).into();
+    let setup = Setup { lease, plan: None, bounds: Some(bounds), parts, parent: None, source: None };
+    let (backend, report) = Supervised::start(setup).await?;
+    if let Some(script) = survey.python.as_ref().ok().and_then(plan::python_script) {
+        for name in ["bin/python", "bin/python3"] {
+            files::put(&backend, &own.join(name), &script, Some(0o755)).await?;
+        }
+    }
+    let enforced = enforced(&config, &survey, &backend, report.landlock.unwrap_or_default());
+    let mut warnings = survey.warnings.clone();
+    if !survey.sealed.is_empty() {
+        warnings.push("With isolation \"landlock\" the guest can change the repository's hooks and config, which git runs.".into());
+    }
+    let facts = Facts {
+        writable: survey.writable().chain([workspace.clone(), own.clone()]).collect(),
+        host_workspace: workspace.clone(),
+        workspace,
+        temp: own.join("run"),
+        env: variables(&config, &survey, &own),
+        memory: Some(ByteSize::new(survey.limits.memory)),
+        runner: survey.python.as_ref().map_or(Runner::Full, Python::runner),
+        warnings,
+        ..Facts::new(enforced, survey.python.map(|python| python.executable))
+    };
+    Ok((Box::new(backend), facts))
+}
+
+/// Each promise that is dropped is a shortfall.
+fn enforced(config: &SandboxConfigData, survey: &Survey, backend: &Supervised, abi: u32) -> Enforced {
+    let (mut enforced, cgroups) = (Enforced::baseline(config), &backend.cgroups);
+    let how = |has_cgroup| if has_cgroup { "kernel" } else { "polled" };
+    let (landlock, cgroup) =
+        (format!("v{abi}"), cgroups.version().map_or("none".into(), |version| format!("v{version}")));
+    let entries = [
+        ("isolation", "landlock"),
+        ("filesystem", "kernel"),
+        ("network", "kernel"),
+        ("syscalls", "kernel"),
+        ("memory", how(cgroups.limit_memory())),
+        ("max_processes", how(cgroups.limit_processes())),
+        ("cpus", if config.cpus.is_some() { "kernel" } else { "none" }),
+        ("landlock", &landlock),
+        ("cgroup", &cgroup),
+    ];
+    entries.into_iter().for_each(|(name, how)| enforced.set(name, how));
+    let dropped = [
+        (true, "filesystem", "the guest can learn the names, sizes and times of files that it cannot read"),
+        (
+            true,
+            "filesystem",
+            "the guest can change the mode, times and extended attributes of any file that you own",
+        ),
+        (
+            !survey.sealed.is_empty(),
+            "filesystem",
+            "the guest can change the git hooks and config in what it can write",
+        ),
+        (true, "network", "the guest has no sockets, so not even a loopback of its own"),
+        (true, "isolation", "the guest can see the host's processes, with their arguments"),
+        (abi < 6, "isolation", "the guest can signal any process of your user, on Linux before 6.12"),
+        (true, "isolation", "if fumehood's own init is killed from outside, the guest's processes go on"),
+    ];
+    for (_, name, cause) in dropped.into_iter().filter(|(applies, ..)| *applies) {
+        enforced.fall_short(
+            name,
+            cause,
+            "allow user namespaces, as `fumehood doctor` explains, and leave isolation out",
+        );
+    }
+    if !(cgroups.limit_memory() && cgroups.limit_processes()) {
+        enforced.fall_short(
+            "memory",
+            "there is no cgroup, so a fast guest can overshoot its limits briefly",
+            remedies::CGROUP,
+        );
+    }
+    enforced
+}
