@@ -9,8 +9,11 @@ export FUMEHOOD_TEST_PYTHON := $(VENV)/bin/python
 PROGRAMS := $(CURDIR)/target/programs
 newest = $(shell PATH=$(PROGRAMS)/newest/bin:$$PATH:/usr/sbin; command -v $(1))
 export FUMEHOOD_STATE_DIR := $(CURDIR)/target/state
+export PROPTEST_RNG_SEED ?= 1
+PYTEST := FUMEHOOD_BINARY=$(CURDIR)/target/debug/fumehood $(VENV)/bin/pytest --quiet
 
-.PHONY: test test-rust test-python test-unprivileged test-load test-engines test-integrations test-install lint format bench
+.PHONY: test test-rust test-python test-unprivileged test-load test-engines test-integrations test-install
+.PHONY: test-release fuzz surface lint format bench
 
 test: test-rust test-python test-unprivileged
 
@@ -24,22 +27,27 @@ test-rust: $(VENV)/.ready
 test-python: $(VENV)/.ready
 	cargo build --locked
 	FUMEHOOD_TEST_SDK=$(PROGRAMS)/sdk FUMEHOOD_TEST_NODE=$(dir $(call newest,node)) FUMEHOOD_TEST_SSHD=$(call newest,sshd) \
-	FUMEHOOD_BINARY=$(CURDIR)/target/debug/fumehood $(VENV)/bin/pytest --quiet
+	$(PYTEST)
 
-# `make test` runs a short form of this.
+# `make test` runs short forms of these: 2,000 cycles of the server, 5,000 of the library, and a kill at every stage.
 test-load: $(VENV)/.ready
 	cargo build --locked
-	FUMEHOOD_TEST_CYCLES=2000 FUMEHOOD_BINARY=$(CURDIR)/target/debug/fumehood $(VENV)/bin/pytest --quiet -s -k under_load
+	FUMEHOOD_TEST_CYCLES=2000 $(PYTEST) -s -k under_load
+	FUMEHOOD_TEST_CYCLES=5000 $(PYTEST) -s -k cycles_leave
+	FUMEHOOD_TEST_THOROUGH=1 cargo test --workspace --locked --test it mishaps -- --show-output
 
-# The providers that need an engine, against real ones. It needs root. `SHORT=1` runs a few tests on each.
+# The providers that need an engine, against real ones, and the native one on Linux 6.1. It needs root. `SHORT=1` runs a few tests on each.
 ENGINE_TESTS = $(if $(SHORT),test(/variables_persist|a_timeout_ends|only_an_allowed|no_privileges|confirmed/),all())
+OLD_KERNEL_TESTS = $(if $(SHORT),native::the_machine native::limits::memory_is_bounded native::limits::processes,\
+    $(addprefix native::,the_machine files git isolation limits syscalls landlock abuse) --skip ordinary_programs)
 test-engines: $(VENV)/.ready
 	scripts/engines/install
 	cargo build --locked
 	cargo nextest run --workspace --locked --test engines --no-run
 	scripts/engines/run sh -ec ' \
 	    cargo nextest run --workspace --frozen --profile engines --test engines -E "$(ENGINE_TESTS)"; \
-	    $(VENV)/bin/pytest --quiet python/tests/engines $(if $(SHORT),-k "owner or ignores or restarted")'
+	    $(VENV)/bin/pytest --quiet python/tests/engines $(if $(SHORT),-k "owner_is_killed or ignores or restarted or landlock")'
+	scripts/engines/old-kernel $(OLD_KERNEL_TESTS)
 
 # Each framework's adapter, in an environment of its own. `ONLY=zenml` runs one.
 test-integrations: $(VENV)/.ready
@@ -49,9 +57,23 @@ test-integrations: $(VENV)/.ready
 test-unprivileged: $(VENV)/.ready
 	scripts/test-unprivileged
 
-# Installs the last commit as users do, outside the checkout.
+# Installs the last commit as users do, outside the checkout. `SHORT=1` leaves out the optimised builds.
 test-install: $(VENV)/.ready
-	scripts/test-install
+	scripts/test-install $(if $(SHORT),--short)
+
+# What a release needs besides: crates that package, licences, the workflow, and the other targets.
+test-release:
+	scripts/check-release
+	scripts/check-targets
+
+fuzz:
+	scripts/fuzz
+
+# Records the public surface, which `make lint` compares.
+surface: $(VENV)/.ready
+	cargo build --locked
+	cargo doc --workspace --no-deps --locked
+	$(VENV)/bin/python scripts/surface.py --record
 
 lint: $(VENV)/.ready
 	cargo fmt --all --check
@@ -60,6 +82,8 @@ lint: $(VENV)/.ready
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	cargo build --locked
+	$(VENV)/bin/python scripts/surface.py
 
 format: $(VENV)/.ready
 	cargo fmt --all

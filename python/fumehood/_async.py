@@ -23,11 +23,15 @@ Listener = Callable[[Chunk], object]
 class AsyncSandbox(Base):
     """A place to run untrusted code. Use it with `async with`, or `await` its `start()`."""
 
+    _starting: asyncio.Lock | None = None
+
     async def start(self) -> AsyncSandbox:
         """Starts the sandbox, unless it has been started."""
-        if self._facts is None:
-            self._callbacks.loop = asyncio.get_running_loop()
-            await self._call(self._creation())
+        self._starting = self._starting or asyncio.Lock()
+        async with self._starting:
+            if self._facts is None:
+                self._callbacks.loop = asyncio.get_running_loop()
+                await self._call(self._creation())
         return self
 
     async def __aenter__(self) -> AsyncSandbox:
@@ -194,6 +198,7 @@ class AsyncSandbox(Base):
         the constructor takes them. Then its files are there, and its interpreters are new.
         """
         sandbox, call = cls._attaching(id, options)
+        sandbox._callbacks.loop = asyncio.get_running_loop()
         await sandbox._call(call)
         return sandbox
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar, Union
 
 from ._callbacks import Callbacks, Policy, Tools
-from ._calls import Call, Path, Seconds, plain, to_timeout
+from ._calls import Call, Path, Seconds, on_host, plain, to_timeout
 from ._connection import Connection, Deliver, connect, connect_to_keeper, connect_to_new_keeper
 from ._errors import ConfigError, SandboxClosedError, UnsupportedError, from_name
 from ._snapshots import Snapshot
@@ -24,19 +24,15 @@ Provider = Union[str, Mapping[str, Any]]
 S = TypeVar("S", bound="Base")
 
 
-def _path(path: Path) -> str:
-    return os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(path)))
-
-
 def _log(path: Path | None) -> str | None:
-    return None if path is None else "-" if path == "-" else _path(path)
+    return None if path is None else "-" if path == "-" else on_host(path)
 
 
 def _option(name: str, value: Any) -> Any:
     """The helper has another working directory, so the options that are paths of this machine's are made absolute."""
     if name == "classpath":
-        return [_path(path) for path in _several(name, value)]
-    return _path(value) if name in ("kubeconfig", "java") and value else value
+        return [on_host(path) for path in _several(name, value)]
+    return on_host(value) if name in ("kubeconfig", "java") and value else value
 
 
 def _several(name: str, values: Iterable[Any]) -> list[Any]:
@@ -102,17 +98,17 @@ class Base:
             "provider": options.pop("provider"),
             "provider_options": {name: _option(name, value) for name, value in options.items()},
             "isolation": isolation,
-            "workspace": None if workspace is None else _path(workspace),
-            "workspace_parent": None if workspace_parent is None else _path(workspace_parent),
+            "workspace": None if workspace is None else on_host(workspace),
+            "workspace_parent": None if workspace_parent is None else on_host(workspace_parent),
             "keep_workspace": keep_workspace,
-            "read": [_path(path) for path in _several("read", read)],
-            "write": [_path(path) for path in _several("write", write)],
+            "read": [on_host(path) for path in _several("read", read)],
+            "write": [on_host(path) for path in _several("write", write)],
             "hide": [os.path.expanduser(os.fsdecode(path)) for path in _several("hide", hide)],
             "allow_hosts": None
             if allow_hosts is None or callable(allow_hosts)
             else _several("allow_hosts", allow_hosts),
             "secrets": dict(secrets or {}),
-            "ca_certs": [_path(path) for path in _several("ca_certs", ca_certs)],
+            "ca_certs": [on_host(path) for path in _several("ca_certs", ca_certs)],
             "audit_log": _log(audit_log),
             "packages": _several("packages", packages),
             "env": dict(env or {}),
@@ -127,7 +123,7 @@ class Base:
             "max_disk": max_disk,
             "max_output": max_output,
             # A bare name is looked up on the PATH.
-            "python": _path(python) if os.sep in python or os.path.isdir(python) else python or None,
+            "python": on_host(python) if os.sep in python or os.path.isdir(python) else python or None,
             "preload": _several("preload", preload),
             "rollback": rollback,
             "forkable": forkable,
@@ -158,7 +154,7 @@ class Base:
     def from_config(cls: type[S], path: Path) -> S:
         """As the constructor, with the settings of a config file. Keep that where no guest can write."""
         sandbox = cls.__new__(cls)
-        sandbox._config = _path(path)
+        sandbox._config = on_host(path)
         Base.__init__(sandbox)
         return sandbox
 
@@ -310,6 +306,11 @@ class Base:
     def enforced(self) -> dict[str, str]:
         """How each protection and limit is enforced."""
         return dict(self._fact("enforced"))
+
+    @property
+    def shortfalls(self) -> list[dict[str, str]]:
+        """The protections that are weaker here than they can be, each with its `name`, `cause` and `hint`."""
+        return [dict(it) for it in self._fact("shortfalls")]
 
     @property
     def proxy_url(self) -> str:

@@ -50,6 +50,13 @@ def to_name(path: Path) -> Name:
         return list(data)
 
 
+def on_host(path: Path) -> str:
+    """A path of this machine's, as the helper needs it."""
+    if not os.fspath(path):
+        raise ConfigError("use an empty path", "it names nothing", 'write "." for the current folder')
+    return os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(path)))
+
+
 def to_bytes(data: Data) -> bytes:
     return data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(memoryview(data))
 
@@ -164,7 +171,9 @@ def stat(path: Path, follow: bool) -> Call[FileInfo]:
 
 
 def transfer(method: str, path: Path, host_path: Path) -> Call[Transfer]:
-    return Call(method, _transfer, {"path": to_name(path), "host_path": to_name(os.path.abspath(host_path))})
+    return Call(
+        method, _transfer, {"path": to_name(path), "host_path": to_name(os.path.abspath(on_host(host_path)))}
+    )
 
 
 def expose(port: int) -> Call[Exposed]:

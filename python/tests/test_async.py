@@ -54,3 +54,17 @@ def test_cancelling_interrupts_a_cell_and_ends_a_command():
             return gone.success, (await sandbox.execute("x")).return_value
 
     assert asyncio.run(main()) == (True, "7")
+
+
+def test_two_starts_at_once_make_one_sandbox():
+    async def main():
+        async def started():
+            return (await sandbox.start()).id
+
+        sandbox = AsyncSandbox()
+        ids = await asyncio.gather(started(), started())
+        await sandbox.close()
+        return ids
+
+    first, second = asyncio.run(main())
+    assert first == second

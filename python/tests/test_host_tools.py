@@ -80,3 +80,9 @@ def test_an_async_tool_runs_on_the_callers_loop_and_may_use_the_sandbox():
 def test_what_cannot_be_a_tool_is_refused(tools):
     with pytest.raises(ConfigError, match="register the tool"):
         Sandbox(tools=tools)
+
+
+def test_too_many_values_are_refused_and_as_many_commas_in_text_are_not():
+    with Sandbox(tools={"size": lambda value: len(value)}) as sandbox:
+        assert "250,000 values" in sandbox.execute("size([0] * 300_000)").error.message
+        assert sandbox.execute("size(',' * 300_000)").return_value == "300000"

@@ -192,3 +192,24 @@ def test_a_result_shows_itself_and_a_guests_markup_stays_inert(sandbox):
 def test_the_version_is_the_binarys():
     with os.popen("$FUMEHOOD_BINARY --version") as version:
         assert version.read() == f"fumehood {fumehood.__version__}\n"
+
+
+@pytest.mark.parametrize("options", [{"workspace": ""}, {"write": [""]}])
+def test_an_empty_path_never_means_the_current_folder(options):
+    with pytest.raises(ConfigError, match="empty path"):
+        Sandbox(**options)
+
+
+def test_the_promises_that_a_mode_drops_are_listed(sandbox):
+    with Sandbox(isolation="landlock") as weaker:
+        assert {"filesystem", "network"} <= {it["name"] for it in weaker.shortfalls}
+    assert "filesystem" not in {it["name"] for it in sandbox.shortfalls}
+
+
+def test_a_transcript_that_cannot_be_written_is_a_warning(tmp_path):
+    os.mkfifo(tmp_path / "log")
+    reader = os.open(tmp_path / "log", os.O_RDONLY | os.O_NONBLOCK)
+    with Sandbox(transcript=tmp_path / "log") as sandbox:
+        assert sandbox.run("true").warnings == []
+        os.close(reader)
+        assert "transcript could not be written" in sandbox.run("true").warnings[0]

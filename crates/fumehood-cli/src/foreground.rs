@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::Result;
-use fumehood::{Command, Output, Sandbox, Stdio};
+use fumehood::{Capability, Command, Output, Sandbox, Stdio};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -35,13 +35,17 @@ pub(crate) async fn run(sandbox: &Sandbox, command: Command<'_>, json: bool) -> 
         report::print(&format!("{}\n", serde_json::to_string(&output)?))?;
     } else {
         output.warnings.retain(|warning| !sandbox.warnings().contains(warning));
-        report::remarks(&output);
-    }
-    if sandbox.config().keep_workspace() {
-        // Dropping it would do the same, but could not say that the files were not saved.
-        sandbox.destroy().await?;
+        report::remarks(&serde_json::to_value(&output)?);
     }
     Ok(report::exit_code(&output))
+}
+
+/// Dropping it would do the same, but could not say that files were not saved or that a remote one is still there.
+pub(crate) async fn end(sandbox: Sandbox) -> Result<()> {
+    if sandbox.config().keep_workspace() || !sandbox.provider().can(Capability::HostFiles) {
+        sandbox.close().await?;
+    }
+    Ok(())
 }
 
 /// Whether standard output and error lead to the same place, where their order matters.
@@ -82,4 +86,15 @@ async fn supervise(command: Command<'_>) -> Result<Output> {
     let stuck =
         |_| report::problem("pass on the command's output", "nothing reads it", "the command has been ended");
     Ok(tokio::time::timeout(GRACE, child.wait()).await.map_err(stuck)??)
+}
+
+/// Done at `SIGTERM` or Ctrl-C.
+pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
 }

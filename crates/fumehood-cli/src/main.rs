@@ -4,10 +4,12 @@ mod apparmor;
 mod detached;
 mod doctor;
 mod foreground;
+mod mcp;
 mod policy;
 mod python;
 mod repl;
 mod report;
+#[cfg(target_os = "linux")]
 mod serve;
 mod terminal;
 
@@ -53,6 +55,7 @@ enum Action {
     /// Offer a sandbox to an MCP client, on standard input and output
     Mcp(Policy),
     /// Serve the E2B SDKs over HTTP. The key is FUMEHOOD_API_KEY, or else a new one
+    #[cfg(target_os = "linux")]
     Serve(serve::Arguments),
     /// Start a sandbox, and say what is enforced on this machine
     Doctor {
@@ -74,6 +77,7 @@ enum Action {
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
     fumehood::fork_launcher();
     let action = match Cli::try_parse() {
         Ok(cli) => cli.action,
@@ -89,6 +93,7 @@ fn main() -> ExitCode {
             | Action::Python(python::Arguments { json: true, .. })
     );
     let mut runtime = match action {
+        #[cfg(target_os = "linux")]
         Action::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
@@ -108,8 +113,9 @@ async fn act(action: Action) -> Result<u8> {
         Action::Shell(policy) => run(&policy, &["bash".into()], false).await,
         Action::Python(arguments) => python::run(arguments).await,
         Action::Detached(action) => detached::act(action).await,
-        Action::Mcp(policy) => serve::mcp(&policy).await,
-        Action::Serve(arguments) => serve::e2b(arguments).await,
+        Action::Mcp(policy) => mcp::run(&policy).await,
+        #[cfg(target_os = "linux")]
+        Action::Serve(arguments) => serve::run(arguments).await,
         Action::Rpc => Ok(fumehood_server::rpc::serve_parent().await.map(|()| 0)?),
         Action::Doctor { fix: true, .. } => apparmor::fix(),
         Action::Doctor { json, .. } => doctor::run(json).await,
@@ -129,5 +135,6 @@ async fn run(policy: &Policy, command: &[OsString], json: bool) -> Result<u8> {
     let program = program.ok_or_else(|| {
         report::problem("run that program", "its name is not UTF-8", "start it through `env`")
     })?;
-    foreground::run(&sandbox, sandbox.command(program).args(&command[1..]), json).await
+    let code = foreground::run(&sandbox, sandbox.command(program).args(&command[1..]), json).await?;
+    foreground::end(sandbox).await.map(|()| code)
 }

@@ -1,6 +1,5 @@
 //! The flags that say what a sandbox may do.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -177,15 +176,24 @@ impl Policy {
     }
 
     /// Likewise for each of its named templates.
-    pub(crate) fn templates(&self) -> Result<BTreeMap<String, Builder>> {
+    #[cfg(target_os = "linux")]
+    pub(crate) fn templates(&self) -> Result<std::collections::BTreeMap<String, Builder>> {
         let named = self.config.as_ref().map(Builder::templates_from_file).transpose()?;
         Ok(named.into_iter().flatten().map(|(name, base)| (name, self.over(base))).collect())
     }
 
-    pub(crate) fn refuse_expose(&self, hint: &str) -> Result<()> {
-        self.expose.first().map_or(Ok(()), |port| {
-            Err(report::problem(&format!("expose port {port}"), "there is no one sandbox to expose", hint))
-        })
+    /// Refuses the flags that a server of many sandboxes cannot honour.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn refuse_one_sandbox(&self) -> Result<()> {
+        let (step, hint) = match (self.expose.first(), &self.attach) {
+            (Some(port), _) => (
+                format!("expose port {port}"),
+                "reach a guest's port by the host that the SDK's get_host gives",
+            ),
+            (None, Some(id)) => (format!("attach to {id}"), "leave --attach out"),
+            (None, None) => return Ok(()),
+        };
+        Err(report::problem(&step, "there is no one sandbox, since each client gets its own", hint))
     }
 
     fn over(&self, base: Builder) -> Builder {

@@ -42,13 +42,16 @@ pub(crate) async fn run(Arguments { json, code, mut rest, policy }: Arguments) -
     let Some(sandbox) = policy.start(builder, json).await? else { return Ok(0) };
     let python = sandbox.python()?;
     let command = match (script, code) {
-        (Some(Script::Granted(path)), _) => python.arg(path),
-        (Some(Script::Copied(name, contents)), _) => sandbox.python_script(name, contents)?,
-        (None, Some(code)) => python.arg("-c").arg(code),
-        (None, None) if rest.is_empty() => return repl::run(&sandbox, json).await,
-        (None, None) => python,
+        (Some(Script::Granted(path)), _) => Some(python.arg(path)),
+        (Some(Script::Copied(name, contents)), _) => Some(sandbox.python_script(name, contents)?),
+        (None, Some(code)) => Some(python.arg("-c").arg(code)),
+        (None, None) => (!rest.is_empty()).then_some(python),
     };
-    foreground::run(&sandbox, command.args(rest), json).await
+    let code = match command {
+        Some(command) => foreground::run(&sandbox, command.args(rest), json).await?,
+        None => repl::run(&sandbox, json).await?,
+    };
+    foreground::end(sandbox).await.map(|()| code)
 }
 
 fn find(name: &Path, config: &SandboxConfigData) -> Result<Script> {

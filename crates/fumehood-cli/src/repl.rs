@@ -53,7 +53,7 @@ fn show(output: &Output) -> Result<()> {
         report::print(&format!("{text}\n"))?;
     }
     output.error.iter().try_for_each(|error| io::stderr().write_all(error.traceback.as_bytes()))?;
-    report::remarks(output);
+    report::remarks(&serde_json::to_value(output)?);
     Ok(())
 }
 

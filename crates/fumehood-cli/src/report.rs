@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, anyhow};
-use fumehood::{Denial, Limit, Output, escape_controls};
+use fumehood::{Limit, Output, escape_controls};
+use serde_json::Value;
 
 pub(crate) const TIMEOUT: u8 = 124;
 pub(crate) const FAILURE: u8 = 125;
@@ -42,21 +43,27 @@ pub(crate) fn failure(error: &anyhow::Error, json: bool) -> u8 {
 }
 
 /// Says what the guest's own output does not: the limit that ended it, refused hosts, and any warnings.
-pub(crate) fn remarks(output: &Output) {
-    if let (Some(limit), Some(error)) = (output.limit, &output.error) {
+/// It takes a result's JSON, which is all that a detached sandbox gives.
+pub(crate) fn remarks(output: &Value) {
+    if let Some(limit) = output["limit"].as_str() {
         let flag = match limit {
-            Limit::Timeout => "--timeout",
-            Limit::Memory => "--memory",
-            Limit::Processes => "--max-processes",
-            Limit::Disk => "--max-disk or --memory",
+            "timeout" => "--timeout",
+            "memory" => "--memory",
+            "processes" => "--max-processes",
+            "disk" => "--max-disk or --memory",
             _ => "ulimit -t",
         };
-        note(&format!("{}; {flag} sets that limit", error.message));
+        note(&format!("{}; {flag} sets that limit", text(&output["error"]["message"])));
     }
-    for Denial { host, port, reason, hint, .. } in &output.denied {
-        note(&format!("{host}:{port} was refused, because {reason}; {hint}"));
+    for denial in output["denied"].as_array().into_iter().flatten() {
+        let [host, reason, hint] = ["host", "reason", "hint"].map(|name| text(&denial[name]));
+        note(&format!("{host}:{} was refused, because {reason}; {hint}", denial["port"]));
     }
-    output.warnings.iter().for_each(|warning| note(warning));
+    output["warnings"].as_array().into_iter().flatten().for_each(|warning| note(text(warning)));
+}
+
+pub(crate) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
 }
 
 pub(crate) fn exit_code(output: &Output) -> u8 {

@@ -1,14 +1,13 @@
-//! `fumehood serve` and `fumehood mcp`.
+//! `fumehood serve`.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
-use fumehood_server::{e2b, mcp};
+use fumehood_server::e2b;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 
+use crate::foreground::stop_signal;
 use crate::policy::Policy;
 use crate::report;
 
@@ -54,20 +53,9 @@ fn key() -> Result<String> {
     key.strip_prefix("e2b_").is_some_and(is_hex).then_some(key).ok_or_else(refusal)
 }
 
-/// Done at `SIGTERM` or Ctrl-C.
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
-pub(crate) async fn e2b(Arguments { listen, domain, max_sandboxes, policy }: Arguments) -> Result<u8> {
+pub(crate) async fn run(Arguments { listen, domain, max_sandboxes, policy }: Arguments) -> Result<u8> {
     let (key, stop, usual, templates) = (key()?, stop_signal()?, policy.builder()?, policy.templates()?);
-    policy.refuse_expose("reach a guest's port by the host that the SDK's get_host gives")?;
+    policy.refuse_one_sandbox()?;
     // Each is tried, so that a fault shows now and not at some client. That also warms what can be.
     for builder in templates.values().chain([&usual]) {
         policy.start(builder.clone().work_in_home(), false).await?;
@@ -105,21 +93,4 @@ pub(crate) async fn e2b(Arguments { listen, domain, max_sandboxes, policy }: Arg
         max_sandboxes: max_sandboxes as usize,
     };
     Ok(e2b::serve(listener, settings, stop).await.map(|()| 0)?)
-}
-
-pub(crate) async fn mcp(policy: &Policy) -> Result<u8> {
-    let stop = stop_signal()?;
-    let Some(sandbox) = policy.start(policy.builder()?, false).await?.map(Arc::new) else { return Ok(0) };
-    let served = tokio::select! {
-        served = mcp::serve(sandbox.clone()) => served,
-        () = stop => Ok(()),
-    };
-    sandbox.destroy().await?;
-    served.map(|()| 0).map_err(|error| {
-        report::problem(
-            "serve MCP",
-            error,
-            "start this from an MCP client, which speaks on its standard input",
-        )
-    })
 }

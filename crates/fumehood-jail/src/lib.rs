@@ -31,3 +31,9 @@ pub use cgroup::Cgroups;
 pub use failure::{Failure, Stage};
 pub use launcher::Launcher;
 pub use plan::Plan;
+
+#[cfg(feature = "_fuzz")]
+#[doc(hidden)]
+#[expect(clippy::type_complexity, reason = "a name and a function")]
+pub const DECODERS: &[(&str, fn(&[u8]))] =
+    &[("archive", tree::archive::fuzz), ("process-status", init::processes::fuzz)];

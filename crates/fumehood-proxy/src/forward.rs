@@ -61,7 +61,8 @@ pub(crate) async fn handshake(
     scope: &Scope,
 ) -> Result<SendRequest<Incoming>, Failure> {
     let mut builder = hyper::client::conn::http1::Builder::new();
-    let (sender, connection) = builder.preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
+    let (sender, connection) =
+        builder.max_buf_size(MAX_HEAD).preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
     scope.spawn(connection.with_upgrades());
     Ok(sender)
 }

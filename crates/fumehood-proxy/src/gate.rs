@@ -11,7 +11,7 @@ use hyper::header::HeaderValue;
 use hyper_util::client::proxy::matcher::Matcher;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
 use crate::address::is_public;
@@ -22,6 +22,9 @@ use crate::{Denial, DomainRequest, HostPattern};
 const CONNECT_TIME: Duration = Duration::from_secs(30);
 /// How long one address has before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
+
+/// Each takes a thread that all sandboxes share, and goes on though its guest hangs up.
+const MAX_LOOKUPS: usize = 16;
 
 /// The answer of a custom policy.
 pub type Verdict = Pin<Box<dyn Future<Output = bool> + Send>>;
@@ -103,9 +106,19 @@ pub(crate) struct Gate {
     pub(crate) rules: watch::Sender<Arc<Rules>>,
     pub(crate) journal: Journal,
     pub(crate) network: Arc<dyn Network>,
+    lookups: Arc<Semaphore>,
 }
 
 impl Gate {
+    pub(crate) fn new(rules: Arc<Rules>, journal: Journal, network: Arc<dyn Network>) -> Self {
+        Self {
+            rules: watch::Sender::new(rules),
+            journal,
+            network,
+            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+        }
+    }
+
     /// Whether the rules allow the host, before anything is looked up.
     async fn admit(rules: &Rules, target: &Target) -> Result<(), Denial> {
         let is_private = matches!(target.host, Host::Address(address) if !is_public(address));
@@ -142,7 +155,11 @@ impl Gate {
         match host {
             Host::Address(address) => Ok(vec![*address]),
             name if name.is_loopback() => Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]),
-            Host::Name(name) => self.network.resolve(name).await,
+            Host::Name(name) => {
+                let (turn, network, name) =
+                    (self.lookups.clone().acquire_owned().await, self.network.clone(), name.clone());
+                tokio::spawn(async move { (network.resolve(&name).await, turn).0 }).await?
+            }
         }
     }
 

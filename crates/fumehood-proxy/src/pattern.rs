@@ -55,6 +55,7 @@ impl HostPattern {
     }
 
     /// Whether it names every host and port that `other` does.
+    #[doc(hidden)]
     pub fn covers(&self, other: &Self) -> bool {
         let covers_hosts = match (&self.hosts, &other.hosts) {
             // That is a way into the host's loopback, which only the same entry gives.

@@ -2,13 +2,11 @@
 
 use std::io;
 
-use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 
 const BUFFER: usize = 32 << 10;
-const PIPE: usize = 1 << 20;
 
 /// Copies both ways until both have ended.
 pub async fn join(mut a: TcpStream, mut b: TcpStream) -> io::Result<()> {
@@ -16,29 +14,40 @@ pub async fn join(mut a: TcpStream, mut b: TcpStream) -> io::Result<()> {
     tokio::try_join!(pump(from_a, to_b), pump(from_b, to_a)).map(drop)
 }
 
-/// A pipe takes two descriptors, so only a direction that fills the buffer gets one.
 async fn pump(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()> {
     let mut buffer = Vec::with_capacity(BUFFER);
     while from.read_buf(&mut buffer).await? > 0 {
         to.write_all(&buffer).await?;
-        if buffer.len() == BUFFER
-            && let Ok((reader, writer)) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)
-        {
-            // Past a user's quota the pipe stays small, which is only slower.
-            fcntl_setpipe_size(&writer, PIPE).ok();
-            let (from, to, flags) = (from.as_ref(), to.as_ref(), SpliceFlags::NONBLOCK | SpliceFlags::MOVE);
-            let fill = || Ok(splice(from, None, &writer, None, PIPE, flags)?);
-            while let mut held @ 1.. = from.async_io(Interest::READABLE, fill).await? {
-                while held > 0 {
-                    held -= to
-                        .async_io(Interest::WRITABLE, || Ok(splice(&reader, None, to, None, held, flags)?))
-                        .await?;
-                }
-            }
+        #[cfg(target_os = "linux")]
+        if buffer.len() == BUFFER {
+            splice_the_rest(from.as_ref(), to.as_ref()).await?;
         }
         buffer.clear();
     }
     to.shutdown().await
+}
+
+/// A pipe takes two descriptors, so only a few directions at a time get one. For the others this does nothing.
+#[cfg(target_os = "linux")]
+async fn splice_the_rest(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
+    use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+    use tokio::io::Interest;
+
+    const PIPE: usize = 1 << 20;
+    static PIPES: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(32);
+    let Ok(_place) = PIPES.try_acquire() else { return Ok(()) };
+    let Ok((reader, writer)) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK) else { return Ok(()) };
+    // Past a user's quota the pipe stays small, which is only slower.
+    fcntl_setpipe_size(&writer, PIPE).ok();
+    let flags = SpliceFlags::NONBLOCK | SpliceFlags::MOVE;
+    let fill = || Ok(splice(from, None, &writer, None, PIPE, flags)?);
+    while let mut held @ 1.. = from.async_io(Interest::READABLE, fill).await? {
+        while held > 0 {
+            held -=
+                to.async_io(Interest::WRITABLE, || Ok(splice(&reader, None, to, None, held, flags)?)).await?;
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

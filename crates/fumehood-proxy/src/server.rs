@@ -10,7 +10,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpStream;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::forward::{self, MAX_HEAD, Response};
@@ -92,22 +92,14 @@ impl Proxy {
     pub fn new(Settings { sandbox, rules, secrets, roots, audit, network }: Settings) -> io::Result<Self> {
         let authority =
             (!secrets.is_empty()).then(|| Authority::new(&sandbox, roots).map(Arc::new)).transpose()?;
-        let gate = Gate {
-            rules: watch::Sender::new(Arc::new(rules)),
-            journal: Journal::new(sandbox, audit),
-            network,
-        };
+        let gate = Gate::new(Arc::new(rules), Journal::new(sandbox, audit), network);
         Ok(Self(Arc::new(Shared { gate, secrets, authority })))
     }
 
     /// A proxy for another sandbox, with the same secrets and authority, and the policy as it is now.
     pub fn fork(&self, sandbox: String, audit: Option<Box<dyn Write + Send>>) -> Self {
         let Shared { gate, secrets, authority } = &*self.0;
-        let gate = Gate {
-            rules: watch::Sender::new(self.rules()),
-            journal: Journal::new(sandbox, audit),
-            network: gate.network.clone(),
-        };
+        let gate = Gate::new(self.rules(), Journal::new(sandbox, audit), gate.network.clone());
         Self(Arc::new(Shared { gate, secrets: secrets.clone(), authority: authority.clone() }))
     }
 

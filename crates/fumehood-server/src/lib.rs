@@ -2,6 +2,7 @@
 //!
 //! This crate is internal and has no stable interface: depend on `fumehood`.
 
+#[cfg(target_os = "linux")]
 pub mod e2b;
 pub mod mcp;
 pub mod rpc;
@@ -26,5 +27,12 @@ fn lasting_if_able(builder: SandboxConfigBuilder) -> SandboxConfigBuilder {
 /// Each sandbox takes about ten descriptors. The launcher is already running, so guests keep the old limit.
 fn raise_file_limit() -> std::io::Result<()> {
     let files = getrlimit(Resource::Nofile);
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?)
+    // macOS has no maximum, and takes no more than this.
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: files.maximum.or(Some(10240)), ..files })?)
 }
+
+#[cfg(feature = "_fuzz")]
+#[doc(hidden)]
+#[expect(clippy::type_complexity, reason = "a name and a function")]
+pub const DECODERS: &[(&str, fn(&[u8]))] =
+    &[("rpc", rpc::frame::fuzz), ("connect", e2b::connect::fuzz), ("lines", e2b::cells::lines::fuzz)];

@@ -77,6 +77,16 @@ impl Capture {
     }
 }
 
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let Some((&limit, bytes)) = input.split_first() else { return };
+    let mut capture = Capture::new(limit.into());
+    bytes.chunks(5).for_each(|chunk| capture.push(chunk));
+    let (kept, dropped) = capture.finish();
+    assert!(kept.len() <= limit.into() && kept.len() + dropped as usize == bytes.len());
+    assert!(!crate::escape_controls(&String::from_utf8_lossy(bytes)).contains(['\x1b', '\r', '\u{9b}']));
+}
+
 #[cfg(test)]
 mod tests {
     use super::Capture;

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use fumehood_proxy::{Listener, Rules};
@@ -41,6 +41,8 @@ pub(crate) struct Core {
     keep: AtomicBool,
     warned: AtomicBool,
     ended: AtomicBool,
+    /// A second caller waits for the first, who may still be saving the workspace.
+    finished: OnceLock<Result<()>>,
 }
 
 #[derive(Clone, Copy)]
@@ -167,7 +169,7 @@ impl Core {
         (backend, facts): Started,
     ) -> Result<Self> {
         let transcript = Transcript::open(&id, &config, hooks.transcript.clone(), &callbacks)?;
-        let (egress, endpoint, template, keep, warned, ended) = Default::default();
+        let (egress, endpoint, template, keep, warned, ended, finished) = Default::default();
         let tasks = Mutex::new(Some(JoinSet::new()));
         Ok(Self {
             id,
@@ -185,6 +187,7 @@ impl Core {
             keep,
             warned,
             ended,
+            finished,
         })
     }
 
@@ -331,6 +334,7 @@ impl Core {
         if !self.warned.swap(true, Ordering::Relaxed) {
             output.warnings.extend_from_slice(&self.facts.warnings);
         }
+        output.warnings.extend(self.transcript.as_ref().and_then(Transcript::take_fault));
     }
 
     pub(crate) fn keep_workspace(&self) -> Result<()> {
@@ -345,26 +349,37 @@ impl Core {
 
     /// Destroys it, unless it is only attached to or is to last.
     pub(crate) fn close(&self) -> Result<()> {
-        if self.config.attach.is_none() && !self.config.lasts {
-            return self.destroy();
-        }
-        self.ended.store(true, Ordering::Relaxed);
-        lock(&self.tasks).take();
-        self.backend.let_go();
-        Ok(())
+        self.end(self.config.attach.is_none() && !self.config.lasts)
     }
 
     /// Blocks until every process has ended and what was made is removed.
     pub(crate) fn destroy(&self) -> Result<()> {
-        let is_first = !self.ended.swap(true, Ordering::Relaxed);
-        lock(&self.tasks).take();
-        let saved = if is_first && self.facts.workspace_is_apart && self.keep.load(Ordering::Relaxed) {
-            runtime::block_on(files::save_workspace(self))
-        } else {
-            Ok(())
+        self.end(true)
+    }
+
+    fn end(&self, destroys: bool) -> Result<()> {
+        let end = || {
+            self.ended.store(true, Ordering::Relaxed);
+            lock(&self.tasks).take();
+            let is_wanted = self.facts.workspace_is_apart && self.keep.load(Ordering::Relaxed);
+            let saved = if is_wanted { runtime::block_on(files::save_workspace(self)) } else { Ok(()) };
+            if !destroys {
+                self.backend.let_go();
+                return saved;
+            }
+            let destroyed = self.backend.destroy();
+            let _template = lock(&self.template).take();
+            destroyed.and(saved)
         };
-        let destroyed = self.backend.destroy();
-        let _template = lock(&self.template).take();
-        destroyed.and(saved)
+        self.finished.get_or_init(end).clone()
+    }
+}
+
+/// Destroys a new sandbox whose start fails or is cancelled, even if it was to last.
+pub(crate) struct Unfinished(pub(crate) Option<Arc<Core>>);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        self.0.take().map(|core| core.end(core.config.attach.is_none()));
     }
 }

@@ -67,7 +67,7 @@ pub(crate) async fn fork(
 fn check(parent: &Core, count: usize) -> Result<()> {
     parent.check_open(STEP)?;
     if !parent.provider.can(Capability::Fork) || parent.facts.runner != crate::backend::Runner::Full {
-        let cause = format!("the {} provider has no way to", parent.provider.name());
+        let cause = format!("{} has no way to", parent.provider.title());
         return Err(Error::unsupported(STEP, cause, "use the native provider, or take a snapshot"));
     }
     if !parent.config.forkable() {

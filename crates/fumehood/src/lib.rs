@@ -20,6 +20,11 @@
 //! [`Output`]; an [`Error`] means that fumehood could not do its job.
 //!
 //! The `native` provider shares the host's kernel, so a kernel bug can break its promises.
+//!
+//! What is documented here only grows from one release to the next. Hidden items serve the `fumehood` binary, and may change.
+
+// Much of what the providers on this machine use has no other caller.
+#![cfg_attr(not(target_os = "linux"), allow(unused))]
 
 mod backend;
 mod callbacks;
@@ -34,6 +39,7 @@ mod files;
 mod fork;
 mod host_tools;
 mod interpreter;
+mod json;
 mod model_tools;
 mod network;
 mod output;
@@ -58,7 +64,10 @@ pub use self::command::{Child, ChildHandle, ChildStdin, Command, Stdio};
 pub use self::config::{ForwardEnv, SandboxConfig, SandboxConfigBuilder, SandboxConfigData};
 pub use self::enforced::{Enforced, Shortfall};
 pub use self::error::{Error, ErrorKind, Result};
-pub use self::files::{Change, ChangeKind, FileInfo, FileKind, FileReader, FileWriter, Transfer, Watcher};
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use self::files::{Change, ChangeKind, Watcher};
+pub use self::files::{FileInfo, FileKind, FileReader, FileWriter, Transfer};
 pub use self::host_tools::HostTool;
 #[doc(hidden)]
 pub use self::interpreter::end_templates;
@@ -78,3 +87,16 @@ pub use self::state::folder as state_folder;
 pub use self::text::escape_controls;
 pub use self::units::{ByteSize, TimeLimit};
 pub use self::usage::Usage;
+
+#[cfg(feature = "_fuzz")]
+#[doc(hidden)]
+#[expect(clippy::type_complexity, reason = "a name and a function")]
+pub const DECODERS: &[(&str, fn(&[u8]))] = &[
+    ("runner", interpreter::frames::fuzz),
+    ("output", capture::fuzz),
+    ("tool-arguments", host_tools::arguments::fuzz),
+    ("settings", config::data::fuzz),
+    ("agent", providers::remote::link::fuzz),
+    ("e2b", providers::e2b::fuzz),
+    ("daytona", providers::daytona::fuzz),
+];

@@ -198,7 +198,7 @@ pub struct Metadata {
     pub peak_memory: Option<u64>,
 }
 
-/// One of the two output streams. A terminal has only the first.
+/// One of the two output streams, of which there will be no more. A terminal has only the first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stream {

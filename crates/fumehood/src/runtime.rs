@@ -13,8 +13,11 @@ use crate::{Error, Result};
 
 static RUNTIME: LazyLock<Result<Runtime>> = LazyLock::new(|| {
     // They only move bytes, and each takes a tenth of a millisecond to start.
+    #[cfg(target_os = "linux")]
     let threads =
         rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count() as usize / 4).clamp(1, 4);
+    #[cfg(not(target_os = "linux"))]
+    let threads = 2;
     let built =
         Builder::new_multi_thread().worker_threads(threads).thread_name("fumehood").enable_all().build();
     built.map_err(|error| Error::provider("start the library's threads", error))

@@ -11,12 +11,12 @@ use executor_core::Executor;
 
 use crate::backend::{Frozen, Runner};
 use crate::callbacks::Callbacks;
-use crate::core::Core;
+use crate::core::{Core, Unfinished};
 use crate::interpreter::Interpreters;
 use crate::{
     Cell, Command, DenyAll, Enforced, Error, FileInfo, FileReader, FileWriter, Language, ModelTool,
     NetworkPolicy, Output, Provider, Result, SandboxConfig, SandboxConfigData, Snapshot, ToolResult,
-    Transfer, Usage, Watcher, files, fork, model_tools, network, runtime,
+    Transfer, Usage, files, fork, model_tools, network, runtime,
 };
 
 /// The kernel refuses a single argument of 128 KiB.
@@ -86,13 +86,14 @@ impl<N: NetworkPolicy> Sandbox<N> {
     async fn start(config: SandboxConfig<N>, callbacks: Callbacks) -> Result<Self> {
         let rules = network::rules(config.network, &callbacks);
         let core = Arc::new(runtime::enter(Core::start(config.data, config.hooks, rules, callbacks)).await?);
-        let sandbox = Self::around(Interpreters::new(core));
+        let (mut unfinished, interpreters) =
+            (Unfinished(Some(core.clone())), Interpreters::new(core.clone()));
         // A launcher is what knows whether its policy can be had.
-        if !sandbox.config().preload().is_empty() || matches!(sandbox.core.facts.runner, Runner::Launcher(_))
-        {
-            runtime::enter(sandbox.interpreters.start_python()).await?;
+        if !core.config.preload().is_empty() || matches!(core.facts.runner, Runner::Launcher(_)) {
+            runtime::enter(interpreters.start_python()).await?;
         }
-        Ok(sandbox)
+        unfinished.0 = None;
+        Ok(Self::around(interpreters))
     }
 
     fn around(interpreters: Interpreters) -> Self {
@@ -121,6 +122,7 @@ impl<N: NetworkPolicy> Sandbox<N> {
     }
 
     /// Likewise, with up to 16K of text of your own, which [`Snapshot::labels`] gives back.
+    #[doc(hidden)]
     pub async fn snapshot_with_labels(&self, labels: BTreeMap<String, String>) -> Result<Snapshot> {
         runtime::enter(Snapshot::take(&self.core, labels)).await
     }
@@ -185,10 +187,19 @@ impl<N: NetworkPolicy> Sandbox<N> {
         self
     }
 
-    /// Ends the sandbox now, as dropping it would, and says whether everything was cleaned up.
+    /// Ends the sandbox now, even one that is attached to or lasting, and says whether everything was cleaned up.
     pub async fn destroy(&self) -> Result<()> {
+        self.end(Core::destroy).await
+    }
+
+    /// Does what dropping it would, and says how that went.
+    pub async fn close(&self) -> Result<()> {
+        self.end(Core::close).await
+    }
+
+    async fn end(&self, how: fn(&Core) -> Result<()>) -> Result<()> {
         let core = self.core.clone();
-        let ended = runtime::handle()?.spawn_blocking(move || core.destroy()).await;
+        let ended = runtime::handle()?.spawn_blocking(move || how(&core)).await;
         ended.map_err(|error| Error::provider("end the sandbox", error))?
     }
 
@@ -332,8 +343,10 @@ impl<N: NetworkPolicy> Sandbox<N> {
     }
 
     /// Watches a folder for changes, and with `recursive` up to 4096 beneath it.
-    pub async fn watch(&self, path: impl AsRef<Path>, recursive: bool) -> Result<Watcher> {
-        runtime::enter(Watcher::start(&self.core, path.as_ref(), recursive)).await
+    #[cfg(target_os = "linux")]
+    #[doc(hidden)]
+    pub async fn watch(&self, path: impl AsRef<Path>, recursive: bool) -> Result<files::Watcher> {
+        runtime::enter(files::Watcher::start(&self.core, path.as_ref(), recursive)).await
     }
 
     /// Makes a folder and those above it, unless they exist.

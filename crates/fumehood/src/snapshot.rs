@@ -172,6 +172,7 @@ impl Snapshot {
     }
 
     /// The text that it was given when it was taken.
+    #[doc(hidden)]
     pub fn labels(&self) -> &BTreeMap<String, String> {
         &self.header.labels
     }

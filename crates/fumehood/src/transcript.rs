@@ -22,6 +22,8 @@ const LONGEST_LINE: usize = 16 << 10;
 pub(crate) struct Transcript {
     source: Arc<str>,
     listeners: Arc<[(Listener, Callbacks)]>,
+    /// A failed write that no result has told of yet.
+    fault: Arc<Mutex<Option<String>>>,
 }
 
 /// Opens a log to append to, or standard error for `-`. A log may lie in a workspace, where a guest could
@@ -46,17 +48,25 @@ impl Transcript {
     ) -> Result<Option<Self>> {
         let mut listeners: Vec<_> =
             listener.map(|listener| (listener, callbacks.clone())).into_iter().collect();
+        let fault = Arc::<Mutex<_>>::default();
         if let Some(path) = config.transcript() {
-            let log = Mutex::new(open_log("transcript", path)?);
+            let (log, fault) = (Mutex::new(open_log("transcript", path)?), fault.clone());
             let append = move |source: &str, line: &str| {
                 if let Err(error) = lock(&log).write_all(format!("{source} {line}\n").as_bytes()) {
-                    tracing::warn!("cannot write the transcript: {error}");
+                    *lock(&fault) = Some(format!("The transcript could not be written: {error}."));
                 }
             };
             listeners.push((Arc::new(append), Callbacks::default()));
         }
-        Ok((!listeners.is_empty())
-            .then(|| Self { source: format!("sandbox:{id}").into(), listeners: listeners.into() }))
+        Ok((!listeners.is_empty()).then(|| Self {
+            source: format!("sandbox:{id}").into(),
+            listeners: listeners.into(),
+            fault,
+        }))
+    }
+
+    pub(crate) fn take_fault(&self) -> Option<String> {
+        lock(&self.fault).take()
     }
 
     async fn write(&self, lines: Vec<String>) {

@@ -36,9 +36,10 @@ class FumehoodConfig(BaseModel):
 class FumehoodSandboxEnvironment(SandboxEnvironment):
     """One sandbox for each sample. Its config is a `FumehoodConfig`, or the path of a config file."""
 
-    def __init__(self, sandbox: AsyncSandbox) -> None:
+    def __init__(self, sandbox: AsyncSandbox, timeout: float | str | None = math.inf) -> None:
+        """`timeout` is for a command that has none of its own."""
         super().__init__()
-        self.sandbox = sandbox
+        self.sandbox, self._timeout = sandbox, timeout
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
@@ -49,12 +50,12 @@ class FumehoodSandboxEnvironment(SandboxEnvironment):
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         if isinstance(config, str):
-            return {"default": cls(await AsyncSandbox.from_config(config).start())}
+            return {"default": cls(await AsyncSandbox.from_config(config).start(), None)}
         settings = {
             "max_output": SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE,
             **(config.model_dump() if config else {}),
         }
-        return {"default": cls(await AsyncSandbox(**settings).start())}
+        return {"default": cls(await AsyncSandbox(**settings).start(), settings.get("timeout", math.inf))}
 
     @classmethod
     async def sample_cleanup(
@@ -80,12 +81,14 @@ class FumehoodSandboxEnvironment(SandboxEnvironment):
     ) -> ExecResult[str]:
         _check(user)
         try:
-            result = await self.sandbox.run(cmd, stdin=input, cwd=cwd, env=env, timeout=timeout or math.inf)
+            result = await self.sandbox.run(
+                cmd, stdin=input, cwd=cwd, env=env, timeout=timeout or self._timeout
+            )
         except ConfigError as error:
             # A model may have chosen the folder or the arguments, and should hear of it.
             return ExecResult(False, 126, "", f"{error}\n")
-        if result.limit == "timeout":
-            message = f"Command timed out after {timeout} seconds"
+        if result.error and result.limit == "timeout":
+            message = f"Command {result.error.message}"
             raise SandboxTimeoutError(message, result.stdout + result.stderr, reason="command")
         if any(result.truncated.values()):
             raise OutputLimitExceededError(

@@ -9,7 +9,7 @@ from typing import Any
 from memorizz.sandbox.base import SandboxProvider, register_provider
 from memorizz.sandbox.models import ExecutionResult
 
-from .. import ConfigError, Result, Sandbox, SandboxError
+from .. import ConfigError, Result, Sandbox, SandboxClosedError, SandboxError
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +31,19 @@ class FumehoodProvider(SandboxProvider):
 
     def _open(self) -> Sandbox:
         settings = {name: value for name, value in self._given.items() if name != "max_execution_timeout"}
+        if any(isinstance(self._given.get(name), str) for name in ("timeout", "max_execution_timeout")):
+            raise ConfigError("set a timeout", "it is text", "give a number of seconds, as MemoRizz does")
         if "session_timeout" in settings:
             settings["ttl"] = settings.pop("session_timeout")
         is_online = settings.pop("allow_internet_access", None)
         if is_online is False and settings.get("allow_hosts"):
             raise ConfigError("set allow_hosts", "allow_internet_access is false", "leave one of them out")
-        if is_online is not None:
+        if settings.get("backend") in ("e2b", "daytona") and is_online:
+            settings["provider_options"] = {
+                **settings.get("provider_options", {}),
+                "allow_internet_access": True,
+            }
+        elif is_online is not None:
             settings.setdefault("allow_hosts", ["*"] if is_online else [])
         with self._lock:
             self._sandbox = self._sandbox or Sandbox(provider=settings.pop("backend", "native"), **settings)
@@ -68,6 +75,9 @@ class FumehoodProvider(SandboxProvider):
         try:
             return _convert(self._open().execute(code, language, timeout=seconds, env=envs))
         except SandboxError as error:
+            if isinstance(error, SandboxClosedError):
+                # Its session_timeout is up, so the next call gets a new one.
+                self.close()
             return ExecutionResult(error=str(error), exit_code=1, metadata={"provider": self.provider_name})
 
     def write_file(self, path: str, content: str) -> bool:

@@ -31,7 +31,7 @@ class FumehoodExecutor(PythonExecutor):
         named.pop("sanitize_inputs_outputs", None)
         result = self._tools[name](*positional, **named)
         if name == "final_answer":
-            self._answers.append(result)
+            self._answers = self._answers or [result]
             return ""
         return base64.b64encode(pickle.dumps(result)).decode()
 

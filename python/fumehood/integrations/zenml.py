@@ -15,7 +15,7 @@ from zenml.sandboxes.process import SandboxExecError, SandboxProcess
 from zenml.sandboxes.session import SandboxSession
 from zenml.sandboxes.snapshot import SandboxSnapshot
 
-from .. import Process, Sandbox, SandboxError
+from .. import ConfigError, Process, Sandbox, SandboxError
 from .._errors import printable
 from ._lines import Lines
 
@@ -106,6 +106,10 @@ class FumehoodSandbox(BaseSandbox):
     def _start(self, override: BaseSandboxSettings | None, **more: Any) -> Sandbox:
         settings = cast(FumehoodSandboxSettings, self.resolve_settings(override))
         own = settings.model_dump(include={"provider", "forward_env", "ttl"})
+        if "timeout" in settings.options:
+            raise ConfigError(
+                "set timeout", "ZenML's commands have no time limit", "bound the session with ttl"
+            )
         return Sandbox(
             **own, env=self._resolve_session_environment(settings), detach=True, **settings.options, **more
         )

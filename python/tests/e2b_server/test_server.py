@@ -1,5 +1,6 @@
 """The server's own promises: who may ask, its limits, and what it leaves."""
 
+import contextlib
 import json
 import os
 import socket
@@ -226,3 +227,26 @@ def test_sigterm_ends_every_sandbox(serve):
     assert server.process.wait(30) == 0 and leftovers(server) == ([], [], [])
     with pytest.raises(e2b.SandboxException):
         running.wait()
+
+
+def test_a_form_is_not_kept_in_memory_for_want_of_a_boundary(serve):
+    server = serve()
+    made = server.request("POST", "/sandboxes", json={"templateID": "base", "secure": True}).json()
+    headers = {
+        "E2b-Sandbox-Id": made["sandboxID"],
+        "E2b-Sandbox-Port": "49983",
+        "X-Access-Token": made["envdAccessToken"],
+    }
+    large = bytes(64 << 20)
+    assert server.request("POST", "/files?path=f", headers, files={"file": large}).status_code == 200
+
+    sent = []
+    pieces = (sent.append(None) or bytes(1 << 20) for _ in range(200))
+    with contextlib.suppress(httpx.TransportError):
+        server.request(
+            "POST",
+            "/files?path=f",
+            {**headers, "Content-Type": "multipart/form-data; boundary=x"},
+            content=pieces,
+        )
+    assert 16 <= len(sent) < 200

@@ -69,10 +69,14 @@ def test_a_detached_container_keeps_its_variables_for_another_process(provider):
 def test_a_secret_reaches_its_host_and_never_the_container(provider, https, certificates):
     secrets = {"TOKEN": {"value": "the-real-value", "hosts": [https.host]}}
     with Sandbox(
-        provider=provider, allow_hosts=[https.host], secrets=secrets, ca_certs=[certificates / "ca.pem"]
+        provider=provider,
+        env={"URL": "u:the-real-value@"},
+        allow_hosts=[https.host],
+        secrets=secrets,
+        ca_certs=[certificates / "ca.pem"],
     ) as sandbox:
         result = sandbox.run(
-            f'curl -sS -H "Authorization: $TOKEN" {https.url}/hello; env; curl -s https://other.invalid'
+            f'curl -sS -H "Authorization: $TOKEN" {https.url}/hello; env; grep -rh real-v /tmp; curl -s https://other.invalid'
         )
     assert result.stdout.startswith("hello") and "the-real-value" not in result.stdout
     assert https.requests[0][1]["Authorization"] == "the-real-value"
@@ -83,3 +87,23 @@ def test_a_kept_workspace_comes_to_this_machine(provider, tmp_path):
     with Sandbox(provider=provider, keep_workspace=True, workspace_parent=tmp_path) as sandbox:
         sandbox.run("mkdir d; echo kept > d/file")
     assert (sandbox.workspace / "d/file").read_text() == "kept\n"
+
+
+def test_a_client_that_attaches_leaves_the_owners_sandbox_and_tools_alone(provider):
+    with Sandbox(provider=provider, tools={"mine": lambda: 1}) as owner:
+        Sandbox.attach(owner.id, provider=provider, tools={"theirs": lambda: 2}).close()
+        options = [
+            f"--provider-option={name}={value}" for name, value in provider.items() if name != "provider"
+        ]
+        command = [os.environ["FUMEHOOD_BINARY"], "mcp", "--attach", owner.id, *options]
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        assert owner.execute("mine()").return_value == "1"
+
+
+def test_a_huge_sparse_file_is_stored_at_once():
+    with Sandbox(provider={"provider": "docker", "image": IMAGE}) as sandbox:
+        sandbox.run("truncate -s 1T file && echo end >> file")
+        snapshot = sandbox.snapshot()
+    with Sandbox(provider={"provider": "docker", "image": IMAGE}, snapshot=snapshot) as restored:
+        assert restored.run("stat -c %s file; tail -c 4 file").stdout.split() == [str(2**40 + 4), "end"]
+    snapshot.delete()

@@ -43,6 +43,8 @@ def test_the_pod_has_requests_limits_and_a_deadline():
 def test_a_plugin_that_ignores_policies_is_refused_unless_the_operator_opts_out():
     with pytest.raises(UnsupportedError, match="ignores NetworkPolicy"):
         Sandbox(provider=LAX)
+    with pytest.raises(UnsupportedError, match="enforce allow_hosts"):
+        Sandbox(provider={**LAX, "allow_unenforced_network": True}, allow_hosts=[])
     with Sandbox(provider={**LAX, "allow_unenforced_network": True}) as sandbox:
         assert sandbox.enforced["network"] == "none"
         assert "may be open" in sandbox.run("true").warnings[0]
@@ -143,3 +145,8 @@ def test_a_restarted_server_finds_its_pods_again(serve, site, monkeypatch, stop)
         fetch = f"curl -so /dev/null -w '%{{http_code}}' {server.url}/hello"
         assert [it.commands.run(fetch).stdout for it in (online, offline)] == ["200", "403"]
         assert online.kill() and offline.kill()
+
+
+def test_a_detached_pod_whose_start_fails_is_not_left():
+    with pytest.raises(ConfigError, match="absent"):
+        Sandbox(provider=PROVIDER, detach=True, preload=["absent"])

@@ -1,7 +1,7 @@
 //! `fumehood exec`. If this process is killed, its command is ended and its cell interrupted.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 
 use anyhow::Result;
 use clap::Args;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{name, text, warn};
+use super::name;
 use crate::terminal::{self, RawMode};
 use crate::{policy, report};
 
@@ -87,7 +87,7 @@ pub(super) async fn run(Arguments { id, json, code, language, timeout, command }
             (String::from_utf8_lossy(stdout).into(), String::from_utf8_lossy(stderr).into());
         report::print(&format!("{output}\n"))?;
     } else {
-        remarks(&output, is_cell)?;
+        show(&output, is_cell)?;
     }
     Ok(if output["limit"] == "timeout" {
         report::TIMEOUT
@@ -96,22 +96,12 @@ pub(super) async fn run(Arguments { id, json, code, language, timeout, command }
     })
 }
 
-fn remarks(output: &Value, is_cell: bool) -> Result<()> {
+fn show(output: &Value, is_cell: bool) -> Result<()> {
     output["return_value"].as_str().map(|value| report::print(&format!("{value}\n"))).transpose()?;
-    match &output["error"] {
-        Value::Null => {}
-        error if is_cell => eprint!("{}", text(&error["traceback"])),
-        error => report::note(text(&error["message"])),
+    if is_cell {
+        std::io::stderr().write_all(report::text(&output["error"]["traceback"]).as_bytes()).ok();
     }
-    for denial in output["denied"].as_array().into_iter().flatten() {
-        report::note(&format!(
-            "{}:{} was refused, because {}",
-            text(&denial["host"]),
-            denial["port"],
-            text(&denial["reason"])
-        ));
-    }
-    warn(output);
+    report::remarks(output);
     Ok(())
 }
 

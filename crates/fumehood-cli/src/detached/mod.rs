@@ -15,7 +15,7 @@ use fumehood_server::rpc::{self, Client, Keeper};
 use serde_json::{Value, json};
 
 use crate::policy::Policy;
-use crate::report;
+use crate::report::{self, text};
 
 #[derive(Subcommand)]
 #[command(defer = true)]
@@ -91,11 +91,11 @@ pub(crate) async fn act(action: Action) -> Result<u8> {
         Action::Cp { from, to } => copy(&from, &to).await?,
         Action::Fork { id, count } => {
             let forks = call(&id, "fork", json!({ "keys": Vec::from_iter(1..=count) })).await?;
-            warn(&forks[0]);
+            report::remarks(&forks[0]);
             forks.as_array().into_iter().flatten().try_for_each(print_id)?;
         }
         Action::Snapshot { id: Some(id), .. } => {
-            print_id(&call(&id, "snapshot", json!({})).await.inspect(warn)?)?
+            print_id(&call(&id, "snapshot", json!({})).await.inspect(report::remarks)?)?
         }
         Action::Snapshot { delete: Some(id), .. } => Snapshot::find(&id)?.delete()?,
         Action::Snapshot { .. } => {
@@ -124,7 +124,11 @@ pub(crate) async fn act(action: Action) -> Result<u8> {
 
 /// This same command again, as the process that stays.
 fn keeper() -> Command {
-    let (mut command, mut arguments) = (Command::new("/proc/self/exe"), std::env::args_os().skip(1));
+    // That link holds even once the binary has been replaced.
+    let binary =
+        if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() };
+    let (mut command, mut arguments) =
+        (Command::new(binary.unwrap_or_default()), std::env::args_os().skip(1));
     command.arg0("fumehood").args(arguments.next()).arg("--keeper").args(arguments);
     command
 }
@@ -133,8 +137,11 @@ fn create() -> Result<u8> {
     let (mut keeper, mut id) = (keeper().stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?, String::new());
     keeper.stdout.take().map(|output| BufReader::new(output).read_line(&mut id)).transpose()?;
     if id.is_empty() {
-        // It has said why.
-        return Ok(keeper.wait().map(|_| report::FAILURE)?);
+        let status = keeper.wait()?;
+        let killed =
+            || report::problem("create the sandbox", format!("its process ended with {status}"), "try again");
+        // Unless it was killed, it has said why.
+        return status.code().map(|_| report::FAILURE).ok_or_else(killed);
     }
     report::print(&id).map(|()| 0)
 }
@@ -157,14 +164,6 @@ async fn keep(policy: &Policy) -> Result<()> {
 
 async fn call(id: &str, method: &str, arguments: Value) -> Result<Value> {
     Ok(Client::attach(id).await?.call(method, arguments, Vec::new()).await?.result)
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn warn(value: &Value) {
-    value["warnings"].as_array().into_iter().flatten().for_each(|warning| report::note(text(warning)));
 }
 
 fn print_id(value: &Value) -> Result<()> {

@@ -124,14 +124,19 @@ fn become_guest(user: HostUser) -> rustix::io::Result<()> {
     Ok(())
 }
 
+pub(super) fn cap(resource: Resource, most: u64) -> rustix::io::Result<()> {
+    let most = Some(getrlimit(resource).maximum.map_or(most, |hard| hard.min(most)));
+    setrlimit(resource, Rlimit { current: most, maximum: most })
+}
+
+/// One byte, unlike none, also keeps a dump from being piped to the host's crash handler.
+pub(super) fn turn_off_core_dumps() -> Result<()> {
+    cap(Resource::Core, 1).step("turn off core dumps")
+}
+
 /// Applies the limits that have no cgroup, and says whether the guest is pinned to some cores.
 fn limit(plan: &Plan, cgroups: &Cgroups, user: HostUser, cores: &CpuSet) -> Result<bool> {
-    let cap = |resource, most: u64| {
-        let most = Some(getrlimit(resource).maximum.map_or(most, |hard| hard.min(most)));
-        setrlimit(resource, Rlimit { current: most, maximum: most })
-    };
-    // One byte, unlike none, also keeps a dump from being piped to the host's crash handler.
-    cap(Resource::Core, 1).step("turn off core dumps")?;
+    turn_off_core_dumps()?;
     if !cgroups.limit_processes() {
         if user == HostUser::RootWithoutRights {
             let cause = "there is no cgroup to do it, and RLIMIT_NPROC does not bind root";

@@ -3,9 +3,10 @@
 //! Init takes a first Landlock layer, so that its file calls have the guest's view and signals stay within the
 //! sandbox. Each command takes a second, which lacks what only init may open.
 
+use std::io;
 use std::os::fd::OwnedFd;
 
-use rustix::process::{DumpableBehavior, Resource, Rlimit, getpid, setrlimit};
+use rustix::process::{DumpableBehavior, Resource, getpid};
 
 use super::exec::{Forker, Walls};
 use super::processes::Tags;
@@ -17,6 +18,18 @@ use crate::plan::{Fence, Limits};
 use crate::protocol::Report;
 use crate::seccomp::Exposure;
 use crate::sys::{self, Solo};
+
+/// For what the caller's other programs start later.
+const SPARE_TASKS: u64 = 2048;
+
+/// Of every user.
+fn tasks() -> io::Result<u64> {
+    let load = std::fs::read_to_string("/proc/loadavg")?;
+    load.split([' ', '/'])
+        .nth(4)
+        .and_then(|count| count.parse().ok())
+        .ok_or(io::ErrorKind::InvalidData.into())
+}
 
 pub(super) fn raise(
     solo: Solo,
@@ -30,7 +43,12 @@ pub(super) fn raise(
     let cores = rustix::thread::sched_getaffinity(None).step("read the allowed cores")?;
     let cpus = limits.cpus.filter(|_| !cgroups.limit_cpu());
     cpus.map(|cpus| confine::pin(cpus, &cores)).transpose()?;
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).step("turn off core dumps")?;
+    confine::turn_off_core_dumps()?;
+    if !cgroups.limit_processes() {
+        // The kernel counts all of the caller's tasks, so this only stops a guest that outruns the polling.
+        let most = tasks().step("count the machine's tasks")? + limits.processes + SPARE_TASKS;
+        confine::cap(Resource::Nproc, most).at(Stage::Limit, "limit processes")?;
+    }
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
 
     // Before the capabilities go, since root may need them to open a granted path.

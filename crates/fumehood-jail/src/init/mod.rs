@@ -13,7 +13,7 @@ mod freeze;
 mod jobs;
 mod landlock;
 mod nest;
-mod processes;
+pub(crate) mod processes;
 mod root;
 mod watch;
 

@@ -53,7 +53,10 @@ impl Status {
 }
 
 pub(super) fn status(pid: Pid) -> Option<Status> {
-    let text = read(pid, "stat")?;
+    parse_status(&read(pid, "stat")?)
+}
+
+fn parse_status(text: &str) -> Option<Status> {
     // The name is the guest's choice, and may itself hold a bracket.
     let (head, tail) = text.rsplit_once(") ")?;
     let fields: Vec<_> = tail.split(' ').collect();
@@ -169,4 +172,11 @@ pub(super) fn end_descendants() {
             return;
         }
     }
+}
+
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let name = String::from_utf8_lossy(input);
+    let status = parse_status(&format!("7 ({name}) S 1 7 7 0 -1 0 0 0 0 0 3 4 5 6 20 0 2 0 9"));
+    assert!(status.is_some_and(|it| it.name == name && (it.state, it.ticks, it.threads) == (b'S', 18, 2)));
 }

@@ -8,6 +8,7 @@ use super::table::{OPEN, Refusal, refuse};
 
 const SOCKETS: &str = "sockets, which would be the host's, but for a connected pair";
 const SHARED: &str = "System V objects, message queues and watches on files, which are the host's";
+const NO_ACCESS: &str = "opening for ioctl alone, for which Landlock asks no right";
 const OTHERS: &str = "changing the limits or scheduling of another process";
 const INIT: &str = "signalling init, or every process";
 const TRUNCATION: &str = "truncating by a way that this kernel's Landlock does not see";
@@ -23,6 +24,8 @@ const ALWAYS: &[Refusal] = &[
     refuse(SOCKETS, &[SYS_socket, SYS_bind, SYS_connect], &[], EACCES),
     // This bit is in the datagram types, which can send to any address.
     refuse(SOCKETS, &[SYS_socketpair], &[HasAny(1, 2)], EACCES),
+    refuse(NO_ACCESS, OPEN, &[HasAny(1, 1), HasAny(1, 2)], EACCES),
+    refuse(NO_ACCESS, &[SYS_openat], &[HasAny(2, 1), HasAny(2, 2)], EACCES),
     refuse(SHARED, &[
         SYS_shmget, SYS_shmat, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl, SYS_msgget,
         SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink, SYS_inotify_add_watch,
@@ -40,14 +43,12 @@ const ALWAYS: &[Refusal] = &[
     refuse(INIT, &[SYS_ioctl], &[Is(1, SET_OWNER[2])], EPERM),
 ];
 
-/// Opening with neither access, or with both bits, needs no right to write.
+/// Opening to read needs no right to write.
 #[rustfmt::skip]
 const BEFORE_LANDLOCK_3: &[Refusal] = &[
     refuse(TRUNCATION, &[SYS_truncate], &[], EACCES),
     refuse(TRUNCATION, OPEN, &[HasAny(1, TRUNCATE), HasNone(1, 3)], EACCES),
-    refuse(TRUNCATION, OPEN, &[HasAny(1, TRUNCATE), HasAny(1, 1), HasAny(1, 2)], EACCES),
     refuse(TRUNCATION, &[SYS_openat], &[HasAny(2, TRUNCATE), HasNone(2, 3)], EACCES),
-    refuse(TRUNCATION, &[SYS_openat], &[HasAny(2, TRUNCATE), HasAny(2, 1), HasAny(2, 2)], EACCES),
 ];
 
 pub(super) fn refusals(Exposure { init, truncation }: Exposure) -> impl Iterator<Item = Refusal> {

@@ -122,6 +122,20 @@ pub(crate) fn explain(error: io::Error) -> io::Error {
     }
 }
 
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let left = || {
+        let (folder, mut archive) = (tempfile::tempdir()?, tempfile::tempfile()?);
+        let path = folder.path().canonicalize()?.join("inner");
+        std::fs::create_dir(&path)?;
+        archive.write_all(input).and_then(|()| archive.rewind())?;
+        unpack(&archive, &[Part { name: "w".into(), path: path.clone() }], &|| Ok(())).ok();
+        super::remove(&path)?;
+        io::Result::Ok(folder.path().read_dir()?.count())
+    };
+    assert_eq!(left().ok(), Some(0), "something was made outside, or cannot be removed");
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

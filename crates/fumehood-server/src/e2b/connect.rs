@@ -141,6 +141,14 @@ impl Outlet {
     }
 }
 
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    if let Ok(json) = unframe(input) {
+        assert_eq!(json.len() + 5, input.len());
+        parse::<Value>(json).ok();
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -1,8 +1,8 @@
 //! A server for the stock E2B SDKs. One port carries the control API, and for each sandbox its envd, its code
 //! interpreter and the guest's own ports.
 
-mod cells;
-mod connect;
+pub(crate) mod cells;
+pub(crate) mod connect;
 mod control;
 mod failure;
 mod files;

@@ -12,6 +12,8 @@ use super::failure::{Failure, Result};
 use super::guard::{ACCESS_TOKEN, TRAFFIC_TOKEN};
 use super::registry::Entry;
 
+pub(super) const MAX_UPGRADES: usize = 256;
+
 pub(super) async fn relay(server: &Server, entry: &Entry, port: u16, mut request: Request) -> Result {
     // There the guest's loopback is the host's, and this would open every port of it without a key.
     if !entry.sandbox.provider().can(Capability::Isolation) {
@@ -39,8 +41,12 @@ pub(super) async fn relay(server: &Server, entry: &Entry, port: u16, mut request
     let visitor = request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
     let mut response = sender.send_request(request).await.map_err(|error| closed(&error))?;
     if let Some(visitor) = visitor.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+        let place = entry.upgrades.clone().try_acquire_owned();
+        let place =
+            place.map_err(|_| Failure::too_many("the sandbox has 256 upgraded connections already"))?;
         let guest = hyper::upgrade::on(&mut response);
         tokio::spawn(entry.ended.clone().run_until_cancelled_owned(async move {
+            let _place = place;
             let (visitor, guest) = tokio::try_join!(visitor, guest).ok()?;
             tokio::io::copy_bidirectional(&mut TokioIo::new(visitor), &mut TokioIo::new(guest)).await.ok()
         }));

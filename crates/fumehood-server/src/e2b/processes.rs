@@ -163,7 +163,18 @@ impl Process {
         lock(&entry.processes.0).retain(|_, process| !Arc::ptr_eq(process, &self));
         let followers = lock(&self.followers).take().unwrap_or_default();
         self.exited.cancel();
-        let Ok(output) = output else { return };
+        let output = match output {
+            Ok(output) => output,
+            // Each stream says so itself.
+            Err(_) if entry.ended.is_cancelled() => return,
+            Err(error) => {
+                let last = connect::end(Some(&error.into()));
+                for follower in followers {
+                    follower.finish(last.clone()).await;
+                }
+                return;
+            }
+        };
         for follower in followers {
             if output.limit == Some(Limit::Timeout) {
                 follower

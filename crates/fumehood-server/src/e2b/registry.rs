@@ -62,6 +62,8 @@ pub(super) struct Entry {
     pub(super) watches: Watches,
     pub(super) contexts: Contexts,
     pub(super) samples: Samples,
+    /// Its WebSockets, which the server no longer counts as connections.
+    pub(super) upgrades: Arc<tokio::sync::Semaphore>,
 }
 
 /// The sandbox that a request is for.
@@ -212,6 +214,7 @@ impl Registry {
                 watches,
                 contexts,
                 samples,
+                upgrades: Arc::new(tokio::sync::Semaphore::new(super::ports::MAX_UPGRADES)),
             });
             log(
                 "started",

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use async_compression::tokio::bufread::GzipDecoder;
 use axum::body::{Body, Bytes};
@@ -23,6 +25,7 @@ use super::registry::{Entry, Target};
 
 /// The most in one file, once it is unpacked. What the sandbox can hold is usually less.
 const MAX_UPLOAD: usize = 16 << 30;
+const MAX_UNPARSED: usize = 16 << 20;
 const MAX_FILES: usize = 10_000;
 
 pub(super) fn routes() -> Router {
@@ -76,6 +79,16 @@ async fn upload(
         };
         return Ok(Json(vec![store(&entry, &query.path.ok_or_else(unnamed)?, &metadata, pieces).await?]));
     }
+    // The parser keeps all that it reads until it has found a part's head.
+    let unparsed = Arc::new(AtomicUsize::new(0));
+    let (count, is_parsed) = (unparsed.clone(), || unparsed.store(0, Ordering::Relaxed));
+    let request = request.map(|body| {
+        Body::from_stream(body.into_data_stream().map(move |piece| {
+            let piece = piece.map_err(io::Error::other)?;
+            let is_within = count.fetch_add(piece.len(), Ordering::Relaxed) <= MAX_UNPARSED;
+            is_within.then_some(piece).ok_or_else(|| io::Error::other("16M of the form hold no file"))
+        }))
+    });
     let mut form =
         Multipart::from_request(request, &()).await.map_err(|error| Failure::invalid(error.body_text()))?;
     let mut stored = Vec::new();
@@ -90,7 +103,7 @@ async fn upload(
         }
         if field.name() == Some("file") {
             let path = query.path.clone().or(field.file_name().map(str::to_owned)).ok_or_else(unnamed)?;
-            stored.push(store(&entry, &path, &metadata, field).await?);
+            stored.push(store(&entry, &path, &metadata, field.inspect(|_| is_parsed())).await?);
         }
     }
     Ok(Json(stored))

@@ -21,6 +21,7 @@ pub(super) enum Method {
         language: String,
         interpreter: String,
         timeout: Option<TimeLimit>,
+        #[serde(default)]
         env: BTreeMap<String, String>,
         streamed: bool,
     },

@@ -43,6 +43,17 @@ impl Frame {
     }
 }
 
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    use futures_util::FutureExt;
+    let Some(Ok(frame)) = Frame::read(&mut &*input).now_or_never() else { return };
+    super::reply::parse::<super::calls::Method>(&frame.head).ok();
+    let (body, encoded) = (frame.body.clone(), frame.encode());
+    assert!(
+        Frame::read(&mut &*encoded).now_or_never().is_some_and(|again| again.is_ok_and(|it| it.body == body))
+    );
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

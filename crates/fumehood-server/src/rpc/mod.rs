@@ -8,7 +8,7 @@
 mod callbacks;
 mod calls;
 mod client;
-mod frame;
+pub(crate) mod frame;
 mod keeper;
 mod reply;
 mod sandboxes;
@@ -20,7 +20,6 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use rustix::process::{PidfdFlags, getppid, pidfd_open};
 use serde_json::json;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -43,13 +42,27 @@ fn take_stdin() -> io::Result<UnixStream> {
 /// Serves the parent process on standard input until the parent closes it or dies. Every sandbox then ends.
 pub async fn serve_parent() -> io::Result<()> {
     crate::raise_file_limit()?;
-    // A forked child of the parent may keep the socket open.
-    let parent = pidfd_open(getppid().ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
-    let parent = tokio::net::unix::pipe::Receiver::from_owned_fd_unchecked(parent)?;
     tokio::select! {
         served = serve(take_stdin()?, None) => served,
-        died = parent.readable() => died,
+        died = parents_death() => died,
     }
+}
+
+/// A forked child of the parent may keep the socket open.
+#[cfg(target_os = "linux")]
+async fn parents_death() -> io::Result<()> {
+    use rustix::process::{PidfdFlags, getppid, pidfd_open};
+    let parent = pidfd_open(getppid().ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
+    tokio::net::unix::pipe::Receiver::from_owned_fd_unchecked(parent)?.readable().await
+}
+
+#[cfg(not(target_os = "linux"))]
+async fn parents_death() -> io::Result<()> {
+    let parent = rustix::process::getppid();
+    while rustix::process::getppid() == parent {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    }
+    Ok(())
 }
 
 /// Serves standard input likewise, but detaches the sandbox that is made there, and stays for it.

@@ -104,7 +104,8 @@ pub(super) fn output(mut output: Output) -> Frame {
 pub(super) fn facts(sandbox: &Served) -> Value {
     json!({
         "id": sandbox.id(), "provider": sandbox.config().provider(), "proxy_url": sandbox.proxy_url(),
-        "enforced": sandbox.enforced(), "warnings": sandbox.warnings(),
+        "enforced": sandbox.enforced(), "shortfalls": sandbox.enforced().shortfalls(),
+        "warnings": sandbox.warnings(),
         "workspace": Name::of(sandbox.working_dir()), "guest_workspace": Name::of(sandbox.guest_working_dir()),
     })
 }

@@ -21,8 +21,11 @@ impl Sockets {
     }
 
     /// A socket's path may have only 107 bytes, and the state directory's can be longer.
-    fn short(&self, name: &str) -> String {
-        format!("/proc/self/fd/{}/{name}", self.folder.as_raw_fd())
+    fn short(&self, name: &str) -> PathBuf {
+        match cfg!(target_os = "linux") {
+            true => format!("/proc/self/fd/{}/{name}", self.folder.as_raw_fd()).into(),
+            false => self.path.join(name),
+        }
     }
 
     pub(super) fn listen(&self, id: &str) -> io::Result<UnixListener> {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
@@ -19,6 +19,8 @@ use crate::{Chunk, Error, ExitStatus, Limit, Output, Result, Stream, files};
 
 /// How long after its deadline a command may take to die, before the whole sandbox is ended instead.
 const LAST_RESORT: Duration = Duration::from_secs(15);
+/// Likewise how much may still come from it. Its pipes hold far less.
+const LAST_WORDS: usize = 256 << 20;
 const SIGKILL: i32 = 9;
 const SIGXCPU: i32 = 24;
 /// Ctrl-D. A terminal has no other end of file.
@@ -147,15 +149,26 @@ impl Run {
     }
 
     async fn pump(&mut self, events: &mut (dyn Events + 'static)) -> Result<Exit> {
+        let (mut patience, mut allowance) = (LAST_RESORT, LAST_WORDS);
         loop {
-            let patience = self.timeout.map(|timeout| {
-                timeout.saturating_sub(self.beginning.time.elapsed()).saturating_add(LAST_RESORT)
-            });
+            let (left, asked) = (
+                self.timeout.map(|timeout| timeout.saturating_sub(self.beginning.time.elapsed())),
+                Instant::now(),
+            );
             let event = tokio::select! {
                 biased;
                 event = events.next() => event?,
-                () = runtime::sleep(patience) => return Ok(self.give_up().await),
+                () = runtime::sleep(left.map(|left| left.saturating_add(patience))) => return Ok(self.give_up().await),
             };
+            // A remote guest can forge events, so none of them buys it time. Our own reader's slowness is not counted.
+            if left == Some(Duration::ZERO) {
+                let size = if let Event::Output(chunk) = &event { chunk.bytes.len() } else { 0 };
+                (patience, allowance) =
+                    (patience.saturating_sub(asked.elapsed()), allowance.saturating_sub(size + 64));
+                if allowance == 0 {
+                    return Ok(self.give_up().await);
+                }
+            }
             match event {
                 Event::Output(chunk) => self.route(chunk, events).await,
                 Event::Exited(exit) => return Ok(exit),

@@ -90,6 +90,9 @@ pub struct SandboxConfigData {
     pub(crate) transcript: Option<PathBuf>,
     /// Named policies, for `fumehood serve`.
     pub(crate) templates: BTreeMap<String, Self>,
+    /// An option that JSON cannot hold, and why.
+    #[serde(skip)]
+    pub(crate) bad_option: Option<(String, String)>,
     /// The id of a running sandbox, to use in place of a new one.
     #[serde(skip)]
     pub(crate) attach: Option<String>,
@@ -278,6 +281,13 @@ impl SandboxConfigData {
         self.max_processes.unwrap_or(512)
     }
 
+    /// The `ttl` that an engine or a vendor is given. A kept workspace must be copied before that is up.
+    #[cfg(any(feature = "kubernetes", feature = "_vendor"))]
+    pub(crate) fn remote_ttl(&self) -> Option<TimeLimit> {
+        let grace = Duration::from_secs(if self.keep_workspace { 600 } else { 0 });
+        self.ttl.map(|ttl| ttl.duration().map_or(ttl, |life| life.saturating_add(grace).into()))
+    }
+
     pub(crate) fn output_limit(&self) -> usize {
         self.max_output().bytes() as usize
     }
@@ -297,6 +307,13 @@ impl SandboxConfigData {
             }
         }
         let refuse = |step: String, cause: &str, hint: &str| Err(Error::config(step, cause, hint));
+        if let Some((name, cause)) = &self.bad_option {
+            return refuse(
+                format!("set the option {name}"),
+                cause,
+                "give UTF-8 text, a number, a list or a map",
+            );
+        }
         if let Some(cpus) = self.cpus.filter(|cpus| !(0.01..=65536.0).contains(cpus)) {
             return refuse(
                 format!("set cpus to {cpus}"),
@@ -375,4 +392,17 @@ pub(crate) fn check_variable(name: &[u8], value: &[u8]) -> Result<()> {
     };
     let step = format!("set the variable {:?}", String::from_utf8_lossy(name));
     Err(Error::config(step, cause, "give a name such as API_URL, and its value as text"))
+}
+
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    if let Ok(size) = text.parse::<ByteSize>() {
+        assert_eq!(size.to_string().parse().ok(), Some(size));
+    }
+    if let Ok(host) = text.parse::<HostPattern>() {
+        assert_eq!(host.to_string().parse().ok(), Some(host));
+    }
+    text.parse::<TimeLimit>().ok();
+    serde_json::from_str::<SandboxConfigData>(&text).map(|data| data.validate()).ok();
 }

@@ -4,10 +4,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
 use super::SandboxConfigData;
 use crate::{Error, Result};
 
 const MAX_SIZE: u64 = 1 << 20;
+/// The providers' options that are paths of this machine's.
+const PATH_OPTIONS: [&str; 3] = ["kubeconfig", "java", "classpath"];
 
 /// With a `template`, its settings replace those at the top.
 pub(super) fn read(path: &Path, template: Option<&str>) -> Result<SandboxConfigData> {
@@ -51,6 +55,11 @@ fn anchor(data: &mut SandboxConfigData, folder: &Path) {
     let transcript =
         data.transcript.iter_mut().chain(&mut data.audit_log).filter(|path| path.as_os_str() != "-");
     let folders = data.workspace.iter_mut().chain(&mut data.workspace_parent);
+    let resolve = |path: &PathBuf| match path.as_os_str().is_empty() {
+        // It is refused later, and must not come to mean the folder.
+        true => PathBuf::new(),
+        false => from_home(path).unwrap_or_else(|| folder.join(path)),
+    };
     for path in folders
         .chain(&mut data.read)
         .chain(&mut data.write)
@@ -58,7 +67,20 @@ fn anchor(data: &mut SandboxConfigData, folder: &Path) {
         .chain(python)
         .chain(transcript)
     {
-        *path = from_home(path).unwrap_or_else(|| folder.join(&path));
+        *path = resolve(path);
+    }
+    for (_, option) in
+        data.provider_options.iter_mut().filter(|(name, _)| PATH_OPTIONS.contains(&name.as_str()))
+    {
+        let paths = match option {
+            Value::Array(several) => several.as_mut_slice(),
+            one => std::slice::from_mut(one),
+        };
+        for path in paths {
+            if let Value::String(text) = path {
+                *text = resolve(&text.as_str().into()).to_string_lossy().into_owned();
+            }
+        }
     }
     // These are relative to the workspace.
     for path in &mut data.hide {

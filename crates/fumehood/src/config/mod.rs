@@ -1,6 +1,6 @@
 //! Settings, and the builder that gathers them.
 
-mod data;
+pub(crate) mod data;
 mod file;
 
 use std::fmt;
@@ -83,7 +83,7 @@ impl<N: NetworkPolicy> SandboxConfig<N> {
 }
 
 /// Gathers settings. One that is left unset means the provider's own default; one that is set is
-/// enforced or refused, never ignored. The methods that take a path to grant or a variable add one.
+/// enforced or refused, never ignored. The methods for a list add to it.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct SandboxConfigBuilder<N: NetworkPolicy = DenyAll>(SandboxConfig<N>);
@@ -103,6 +103,7 @@ impl SandboxConfigBuilder {
     }
 
     /// Starts from each `[templates.NAME]` of a file, whose settings replace those at the file's top.
+    #[doc(hidden)]
     pub fn templates_from_file(path: impl AsRef<Path>) -> Result<Vec<(String, Self)>> {
         let read = |name: String| file::read(path.as_ref(), Some(&name)).map(|data| (name, data.into()));
         file::read(path.as_ref(), None)?.templates.into_keys().map(read).collect()
@@ -127,8 +128,10 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
 
     /// Sets an option of the provider's own, such as `image`. docs/providers.md lists them.
     pub fn provider_option(self, name: impl Into<String>, value: impl Serialize) -> Self {
-        let value = serde_json::to_value(value).unwrap_or_default();
-        self.with(|data| drop(data.provider_options.insert(name.into(), value)))
+        self.with(|data| match serde_json::to_value(value) {
+            Ok(value) => drop(data.provider_options.insert(name.into(), value)),
+            Err(error) => data.bad_option = Some((name.into(), error.to_string())),
+        })
     }
 
     /// Uses the running sandbox of this id in place of a new one, and selects its provider, which must have
@@ -270,6 +273,7 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
     }
 
     /// The time limit, unless one is already set.
+    #[doc(hidden)]
     pub fn default_timeout(self, limit: impl Into<TimeLimit>) -> Self {
         self.with(|data| data.timeout = data.timeout.or(Some(limit.into())))
     }
@@ -352,12 +356,16 @@ impl<N: NetworkPolicy> SandboxConfigBuilder<N> {
     /// Restricts Python cells to these top-level packages and a small set of builtins. This guards
     /// against accidents, and is no security boundary.
     pub fn allowed_modules(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.with(|data| data.allowed_modules = Some(names.into_iter().map(Into::into).collect()))
+        self.with(|data| {
+            data.allowed_modules.get_or_insert_default().extend(names.into_iter().map(Into::into))
+        })
     }
 
     /// Restricts Python cells likewise, and gives them these builtins besides.
     pub fn allowed_builtins(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.with(|data| data.allowed_builtins = Some(names.into_iter().map(Into::into).collect()))
+        self.with(|data| {
+            data.allowed_builtins.get_or_insert_default().extend(names.into_iter().map(Into::into))
+        })
     }
 
     /// A pickled dictionary of variables that each new Python interpreter starts with.

@@ -145,7 +145,7 @@ pub(crate) fn head(path: &Path) -> Option<String> {
 
 /// Whether a program's prefix also holds things that are not the program's: a home, a folder around
 /// one, or `~/.local`.
-fn is_shared(prefix: &Path) -> bool {
+pub(crate) fn is_shared(prefix: &Path) -> bool {
     let is_home = dirs::home_dir()
         .and_then(|home| home.canonicalize().ok())
         .is_some_and(|home| home.starts_with(prefix));

@@ -27,8 +27,10 @@ impl HostFolder {
     /// on the way are made if need be.
     pub(super) fn holding(path: &Path, create: bool) -> io::Result<(Self, PathBuf)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let flags = FOLDER | OFlags::NOFOLLOW;
         // A folder on the way may be one that we can enter and not read.
-        let flags = FOLDER | OFlags::PATH | OFlags::NOFOLLOW;
+        #[cfg(target_os = "linux")]
+        let flags = flags | OFlags::PATH;
         let mut folder = fs::open("/", flags, Mode::empty())?;
         for step in parent.iter().skip(1) {
             folder = match fs::openat(&folder, step, flags, Mode::empty()) {
@@ -71,7 +73,7 @@ impl HostFolder {
                 let file = fs::openat(&folder, name, flags, Mode::empty())?;
                 let stat = fs::fstat(&file)?;
                 Ok(if kind(stat).is_file() {
-                    Found::File(file.into(), stat.st_mode & 0o777)
+                    Found::File(file.into(), (stat.st_mode & 0o777) as _)
                 } else {
                     Found::Other
                 })
@@ -113,7 +115,7 @@ impl HostFolder {
         }
         let temporary = format!(".fumehood-{:016x}", fastrand::u64(..));
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = fs::openat(&folder, &temporary, flags, Mode::from_raw_mode(mode & 0o777))?;
+        let file = fs::openat(&folder, &temporary, flags, Mode::from_raw_mode((mode & 0o777) as _))?;
         Ok((file.into(), Draft { folder, temporary, name: name.to_owned() }))
     }
 }

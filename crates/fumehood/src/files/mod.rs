@@ -3,6 +3,7 @@
 mod host;
 mod stream;
 mod transfer;
+#[cfg(target_os = "linux")]
 mod watch;
 
 use std::ffi::OsString;
@@ -16,6 +17,7 @@ pub use self::stream::{FileReader, FileWriter};
 pub(crate) use self::stream::{attributes, create_with_attributes};
 pub use self::transfer::Transfer;
 pub(crate) use self::transfer::{download, save_workspace, upload};
+#[cfg(target_os = "linux")]
 pub use self::watch::{Change, ChangeKind, Watcher};
 use crate::backend::Files;
 use crate::core::Core;

@@ -3,9 +3,16 @@
 use serde_json::{Map, Value};
 
 use super::HostTool;
+use crate::json::Tally;
+
+const MAX_VALUES: usize = 250_000;
+const TOO_MANY: &str = "the arguments hold more than 250,000 values";
 
 /// From a JSON object of names, or an array of positions.
 pub(super) fn from_json(tool: &HostTool, body: &[u8]) -> Result<Vec<Value>, String> {
+    if Tally::of(body) > MAX_VALUES {
+        return Err(TOO_MANY.into());
+    }
     match serde_json::from_slice(body).map_err(|error| format!("the arguments are not JSON: {error}"))? {
         Value::Array(positional) => readings(tool, positional, Map::new()),
         Value::Object(named) => readings(tool, Vec::new(), named),
@@ -16,10 +23,16 @@ pub(super) fn from_json(tool: &HostTool, body: &[u8]) -> Result<Vec<Value>, Stri
 /// From a command line, each word ended by a NUL: positions, `--name value`, or one JSON object of names.
 pub(super) fn from_words(tool: &HostTool, body: &[u8]) -> Result<Vec<Value>, String> {
     let text = str::from_utf8(body).map_err(|_| "the arguments are not UTF-8")?;
-    let words: Vec<_> = text.split_terminator('\0').collect();
+    let words: Vec<_> = text.split_terminator('\0').take(MAX_VALUES + 1).collect();
+    if words.len() > MAX_VALUES {
+        return Err(TOO_MANY.into());
+    }
+    // Text with that many commas can still be meant as text.
+    let may_be_json = words.iter().map(|word| Tally::of(word.as_bytes())).sum::<usize>() <= MAX_VALUES;
     let is_parameter =
         |key: &String| tool.parameters.is_empty() || tool.parameters.iter().any(|(name, _)| name == key);
     if let [only] = words[..]
+        && may_be_json
         && let Ok(Value::Object(named)) = serde_json::from_str(only)
         && named.keys().all(is_parameter)
     {
@@ -28,7 +41,10 @@ pub(super) fn from_words(tool: &HostTool, body: &[u8]) -> Result<Vec<Value>, Str
     let read = |all_text: bool| {
         let value = |word: &str, parameter: Option<&(String, bool)>| {
             let is_text = all_text || parameter.is_some_and(|(_, is_text)| *is_text);
-            serde_json::from_str(word).ok().filter(|_| !is_text).unwrap_or_else(|| Value::from(word))
+            (may_be_json && !is_text)
+                .then(|| serde_json::from_str(word).ok())
+                .flatten()
+                .unwrap_or_else(|| Value::from(word))
         };
         let (mut positional, mut named, mut words) = (Vec::new(), Map::new(), words.iter());
         while let Some(word) = words.next() {
@@ -69,4 +85,13 @@ fn readings(
         }
     }
     Ok(vec![Value::Object(named)])
+}
+
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let mut tool = HostTool::new("tool", async |(): ()| Ok::<_, String>(()));
+    tool.parameters = vec![("text".into(), true), ("count".into(), false)];
+    for readings in [from_json(&tool, input), from_words(&tool, input)].into_iter().flatten() {
+        assert!((1..=4).contains(&readings.len()));
+    }
 }

@@ -1,6 +1,6 @@
 //! Functions of the caller's that a guest may call.
 
-mod arguments;
+pub(crate) mod arguments;
 mod server;
 
 use std::fmt;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use serde::Deserialize;
 
+use crate::json::Tally;
 use crate::{CellError, RichResult};
 
 /// Runners keep well below this.
@@ -49,10 +50,7 @@ pub(super) struct Done {
 #[derive(Default)]
 pub(super) struct Decoder {
     line: Vec<u8>,
-    /// Commas in `line` outside strings. Each value costs far more memory parsed than written.
-    values: usize,
-    in_string: bool,
-    escaped: bool,
+    tally: Tally,
     decoded: VecDeque<Frame>,
 }
 
@@ -61,24 +59,14 @@ const MAX_VALUES: usize = 1024;
 impl Decoder {
     pub(super) fn push(&mut self, bytes: &[u8]) {
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            piece.iter().for_each(|&byte| self.count(byte));
+            self.tally.add(piece);
             self.line.extend_from_slice(piece);
-            if self.line.len() > MAX_FRAME || self.values > MAX_VALUES {
+            if self.line.len() > MAX_FRAME || self.tally.values > MAX_VALUES {
                 self.forget_line();
             } else if self.line.ends_with(b"\n") {
                 self.decoded.extend(serde_json::from_slice(&self.line).ok());
                 self.forget_line();
             }
-        }
-    }
-
-    fn count(&mut self, byte: u8) {
-        match byte {
-            _ if self.escaped => self.escaped = false,
-            b'\\' => self.escaped = self.in_string,
-            b'"' => self.in_string = !self.in_string,
-            b',' if !self.in_string => self.values += 1,
-            _ => {}
         }
     }
 
@@ -89,6 +77,18 @@ impl Decoder {
     pub(super) fn pop(&mut self) -> Option<Frame> {
         self.decoded.pop_front()
     }
+}
+
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let decode = |step| {
+        let mut decoder = Decoder::default();
+        [input, b"\n"].concat().chunks(step).for_each(|chunk| decoder.push(chunk));
+        decoder.push(b"\n{\"type\":\"ready\"}\n");
+        decoder.decoded
+    };
+    assert_eq!(decode(7).back(), Some(&Frame::Ready { problem: None, warnings: Vec::new() }));
+    assert!(input.len() > MAX_VALUES || decode(1) == decode(64));
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 //! An interpreter is a guest process that runs one of our runners and exchanges frames with us on a
 //! channel of its own. Its output is ordinary output, drained from outside.
 
-mod frames;
+pub(crate) mod frames;
 mod gathered;
 mod language;
 mod session;
@@ -175,6 +175,13 @@ impl<'a> Cell<'a> {
 
     /// Starts it, for a caller that would rather ask for output than be called with it.
     pub fn start(self) -> Result<RunningCell> {
+        if self.listener.is_some() {
+            return Err(Error::config(
+                STEP,
+                "only `run` calls the listener",
+                "call `run`, or leave `on_output` out",
+            ));
+        }
         self.submit(true)
     }
 

@@ -290,13 +290,17 @@ impl Session {
                 happening = worker.next(&mut self.gathered), if undelivered.is_none() || stop.is_some() => {
                     match happening? {
                         None | Some(Happening::Traffic) => {}
-                        Some(Happening::Output(chunk)) => undelivered = Some(chunk),
+                        Some(Happening::Output(chunk)) => {
+                            // A transcript that is stuck must not hold up the time limit.
+                            tokio::select! {
+                                biased;
+                                () = entry.output(&chunk) => {}
+                                () = &mut timer => timer.set(runtime::sleep(Some(Duration::ZERO))),
+                            }
+                            undelivered = Some(chunk);
+                        }
                         Some(Happening::Done(done)) => return Ok((End::Done(done), stop)),
                         Some(Happening::Exited(exit)) => return Ok((End::Died(exit.status), stop)),
-
-                    }
-                    if let Some(chunk) = &undelivered {
-                        entry.output(chunk).await;
                     }
                     tokio::task::consume_budget().await;
                     continue;
@@ -344,7 +348,6 @@ impl Session {
             }
             End::Died(status) => ours
                 .or(Some(CellError::new("InterpreterDied", format!("the interpreter ended with {status}")))),
-
             End::Unresponsive => ours,
         };
         match state {

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use fumehood_proxy::{Proxy, Rules, Settings, SystemNetwork, serve_connections};
 use tokio::net::TcpListener;
 
-pub(crate) use self::secret::SecretSetting;
+pub(crate) use self::secret::{SecretSetting, reveals};
 use crate::backend::{Backend, Environment, Facts};
 use crate::callbacks::Callbacks;
 use crate::core::Core;
@@ -66,7 +66,7 @@ impl Egress {
         let audit = audit_log(config)?;
 
         // A value may have come along under another name, with `forward_env`.
-        facts.env.retain(|_, value| !secrets.iter().any(|secret| secret::is_in(secret, value)));
+        facts.env.retain(|_, value| !reveals(config, value));
         let placeholders = config.secrets.keys().zip(&secrets);
         facts.env.extend(placeholders.map(|(name, secret)| (name.into(), secret.placeholder.clone().into())));
 
@@ -102,9 +102,13 @@ impl Egress {
             Err(error) if core.config.attach.is_none() => return Err(error),
             Err(_) => self.is_anothers.store(true, Ordering::Relaxed),
         }
-        if core.config.allow_hosts.is_some()
-            || !core.config.secrets.is_empty()
-            || core.config.audit_log.is_some()
+        let SandboxConfigData { allow_hosts, has_network_policy, secrets, ca_certs, audit_log, .. } =
+            &core.config;
+        if allow_hosts.is_some()
+            || *has_network_policy
+            || audit_log.is_some()
+            || !secrets.is_empty()
+            || !ca_certs.is_empty()
         {
             self.check_own()?;
         }
@@ -170,31 +174,29 @@ fn variables() -> Vec<(&'static str, OsString)> {
     proxies.into_iter().chain(own).chain([("NODE_USE_ENV_PROXY", "1".into())]).collect()
 }
 
-pub(crate) async fn connect(core: &Core, port: u16) -> Result<std::net::TcpStream> {
-    let step = format!("connect to port {port} in the sandbox");
-    core.check_loopback(&step)?;
+fn check_port(core: &Core, step: &str, port: u16) -> Result<()> {
+    core.check_loopback(step)?;
     // Whoever reached the proxy would have the guest's secrets.
-    if port == PROXY_PORT {
-        return Err(Error::config(
+    match port {
+        0 | PROXY_PORT => Err(Error::config(
             step,
             "no server of the guest's can be there",
             "give the port that it listens on",
-        ));
+        )),
+        _ => Ok(()),
     }
+}
+
+pub(crate) async fn connect(core: &Core, port: u16) -> Result<std::net::TcpStream> {
+    let step = format!("connect to port {port} in the sandbox");
+    check_port(core, &step, port)?;
     core.backend().connect(port).await?.into_std().map_err(|error| Error::provider(step, error))
 }
 
 /// Relays a new port of the host's loopback to a port of the guest's.
 pub(crate) async fn expose(core: &Arc<Core>, port: u16) -> Result<SocketAddr> {
     let step = format!("expose port {port}");
-    core.check_loopback(&step)?;
-    if port == 0 || port == PROXY_PORT {
-        return Err(Error::config(
-            step,
-            "no server of the guest's can be there",
-            "give the port that it listens on",
-        ));
-    }
+    check_port(core, &step, port)?;
     let listener =
         TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(|error| Error::provider(&step, error))?;
     let address = listener.local_addr().map_err(|error| Error::provider(&step, error))?;

@@ -30,7 +30,10 @@ pub(super) async fn run(
     builder = config.ca_certs.iter().fold(builder, |builder, path| builder.ca_cert(path));
     let mut builder = builder.timeout(Duration::from_secs(3600));
     builder.expect_network();
-    let sandbox = Sandbox::with_config(builder.build()?).await?;
+    let hint = "packages are installed in a native sandbox with namespaces; where there is none, install them beforehand";
+    let sandbox = Sandbox::with_config(builder.isolation("namespaces").build()?)
+        .await
+        .map_err(|error| error.with_hint(hint))?;
     let request = json!({ "packages": packages, "settings": settings, "uv": uv }).to_string();
     let step = async |name: &str| {
         let command =

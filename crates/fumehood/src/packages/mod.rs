@@ -60,6 +60,7 @@ pub(crate) async fn environment(config: &SandboxConfigData) -> Result<PathBuf> {
     let publish = || {
         // Package code ran in there, and could have left a link to any folder of the host's.
         environment.symlink_metadata()?.is_dir().then_some(()).ok_or(io::ErrorKind::NotADirectory)?;
+        #[cfg(target_os = "linux")]
         rustix::fs::syncfs(File::open(&attempt)?)?;
         std::os::unix::fs::symlink(&environment, folder.join("ready"))
     };
@@ -85,6 +86,7 @@ fn remove_attempts(folder: &Path) {
     for entry in
         fs::read_dir(folder).into_iter().flatten().flatten().filter(|entry| entry.file_name() != "lock")
     {
+        #[cfg(target_os = "linux")]
         fumehood_jail::tree::remove(&entry.path()).ok();
     }
 }

@@ -22,8 +22,6 @@ pub enum Capability {
     Network,
     /// Its guest has a loopback, for host tools and `expose`.
     Loopback,
-    /// It can give a command a terminal.
-    Terminal,
     /// Its interpreters keep their variables through a timeout.
     KeepsState,
     /// Its Python cells may use every module and builtin, unless the caller restricts them.

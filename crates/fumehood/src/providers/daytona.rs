@@ -260,31 +260,13 @@ impl Log {
     async fn next(&mut self) -> io::Result<Option<Chunk>> {
         loop {
             let line = self.line().await?;
-            let data: Value = match line.split_once(':') {
-                Some(("event", name)) => {
-                    name.trim().clone_into(&mut self.event);
-                    continue;
+            match said(&mut self.event, &line)? {
+                Said::Nothing => {}
+                Said::Output(cursor, chunk) => {
+                    (self.cursor, self.resumptions) = (Some(cursor), 0);
+                    return Ok(Some(chunk));
                 }
-                // Half a line is what a broken connection leaves.
-                Some(("data", data)) => serde_json::from_str(data).unwrap_or_default(),
-                _ => continue,
-            };
-            let text = |name| data[name].as_str().unwrap_or_default();
-            match &*self.event {
-                "log" if data.is_object() => {
-                    (self.cursor, self.resumptions) = (Some(text("cursor").to_owned()), 0);
-                    let stream = if text("channel") == "stdout" { Stream::Stdout } else { Stream::Stderr };
-                    return Ok(Some(Chunk {
-                        stream,
-                        bytes: BASE64_STANDARD.decode(text("data")).map_err(io::Error::other)?,
-                    }));
-                }
-                "eof" => return Ok(None),
-                // A warning says that output was dropped.
-                "warning" | "error" => {
-                    return Err(io::Error::other(format!("Daytona says: {}", text("message"))));
-                }
-                _ => {}
+                Said::End => return Ok(None),
             }
         }
     }
@@ -301,5 +283,47 @@ impl Place for Sandbox {
     async fn explain(&self) -> Option<Error> {
         let found = unless_gone(self.ask(Method::GET, "").await).ok()?;
         found.is_none_or(|found| found["status"] != "running").then(vendor::has_ended)
+    }
+}
+
+enum Said {
+    Nothing,
+    /// With the cursor to resume from.
+    Output(String, Chunk),
+    End,
+}
+
+/// Reads a line of server-sent events. `event` is the name that came last.
+fn said(event: &mut String, line: &str) -> io::Result<Said> {
+    let data: Value = match line.split_once(':') {
+        Some(("event", name)) => {
+            name.trim().clone_into(event);
+            return Ok(Said::Nothing);
+        }
+        // Half a line is what a broken connection leaves.
+        Some(("data", data)) => serde_json::from_str(data).unwrap_or_default(),
+        _ => return Ok(Said::Nothing),
+    };
+    let text = |name| data[name].as_str().unwrap_or_default();
+    match &**event {
+        "log" if data.is_object() => {
+            let stream = if text("channel") == "stdout" { Stream::Stdout } else { Stream::Stderr };
+            let bytes = BASE64_STANDARD.decode(text("data")).map_err(io::Error::other)?;
+            Ok(Said::Output(text("cursor").to_owned(), Chunk { stream, bytes }))
+        }
+        "eof" => Ok(Said::End),
+        // A warning says that output was dropped.
+        "warning" | "error" => Err(io::Error::other(format!("Daytona says: {}", text("message")))),
+        _ => Ok(Said::Nothing),
+    }
+}
+
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let mut event = String::new();
+    for line in String::from_utf8_lossy(input).lines() {
+        if let Ok(Said::Output(_, chunk)) = said(&mut event, line) {
+            assert!(event == "log" && chunk.bytes.len() < line.len());
+        }
     }
 }

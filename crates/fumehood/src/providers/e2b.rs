@@ -192,23 +192,18 @@ impl Place for Sandbox {
     }
 }
 
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    assert!(event(input).and_then(output).map_or(true, |chunk| chunk.bytes.len() < input.len()));
+}
+
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     #[test]
     fn only_a_known_envd_is_used() {
         assert!(["0.4.0", "0.10.1", "0.6.4-beta"].iter().all(|version| check_envd(version).is_ok()));
         assert!(["0.3.9", "1.0.0", "0.4", "", "new"].iter().all(|version| check_envd(version).is_err()));
-    }
-
-    proptest! {
-        #[test]
-        fn any_json_in_a_frame_is_output_or_an_error(json in r#"(\[\]|7|"x"|\{"(event|error)":(null|\[\]|\{"data":(1|\{"stdout":"[a-z=]{0,6}"\})\})\})"#) {
-            let chunk = event(&[b"12345", json.as_bytes()].concat()).and_then(output);
-            prop_assert!(chunk.map_or(true, |chunk| chunk.bytes.len() < 5));
-        }
     }
 }

@@ -19,7 +19,6 @@ pub(super) const LOCAL: Provider = Provider {
     capabilities: &[
         Capability::HostFiles,
         Capability::Loopback,
-        Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
         Capability::Snapshot,
@@ -31,7 +30,7 @@ pub(super) const LOCAL: Provider = Provider {
 
 pub(super) const PROCESS: Provider = Provider {
     name: "process",
-    capabilities: &[Capability::HostFiles, Capability::Loopback, Capability::Terminal, Capability::Snapshot],
+    capabilities: &[Capability::HostFiles, Capability::Loopback, Capability::Snapshot],
     ..LOCAL
 };
 

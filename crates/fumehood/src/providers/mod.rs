@@ -4,11 +4,11 @@ mod capability;
 #[cfg(any(feature = "docker", feature = "kubernetes"))]
 mod container;
 #[cfg(feature = "daytona")]
-mod daytona;
+pub(crate) mod daytona;
 #[cfg(feature = "docker")]
 mod docker;
 #[cfg(feature = "e2b")]
-mod e2b;
+pub(crate) mod e2b;
 mod environment;
 #[cfg(target_os = "linux")]
 mod graalpy;
@@ -19,7 +19,7 @@ mod local;
 #[cfg(target_os = "linux")]
 mod native;
 #[cfg(feature = "_remote")]
-mod remote;
+pub(crate) mod remote;
 #[cfg(target_os = "linux")]
 mod supervised;
 #[cfg(feature = "_vendor")]
@@ -126,6 +126,7 @@ impl Provider {
     }
 
     /// The one that a sandbox with this id can be attached to through, from any client.
+    #[doc(hidden)]
     pub fn of_sandbox(id: &str) -> Option<&'static Self> {
         let is_own = |provider: &&Self| {
             let digits = id.strip_prefix(provider.id_prefix).filter(|_| provider.can(Capability::Attach));

@@ -1,5 +1,7 @@
 //! What the clients of E2B and Daytona share: keys, retries, and the terms of a bounded session.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Limited};
@@ -15,7 +17,6 @@ use crate::{Error, Result, SandboxConfigData, TimeLimit, text};
 pub(super) const CAPABILITIES: &[Capability] = &[
     Capability::Isolation,
     Capability::Loopback,
-    Capability::Terminal,
     Capability::KeepsState,
     Capability::FullPython,
     Capability::Snapshot,
@@ -51,8 +52,10 @@ impl Session {
 
     /// When the vendor ends it, if we have not.
     pub(super) fn seconds(&self, config: &SandboxConfigData) -> Result<u64> {
-        let life =
-            self.session_timeout.or(config.ttl()).map_or(Some(Duration::from_secs(300)), TimeLimit::duration);
+        let life = self
+            .session_timeout
+            .or(config.remote_ttl())
+            .map_or(Some(Duration::from_secs(300)), TimeLimit::duration);
         let unbounded = || {
             Error::config(
                 "start a sandbox that never ends",
@@ -99,6 +102,8 @@ pub(super) struct Vendor {
     pub(super) client: Client,
     pub(super) key: String,
     rules: &'static Rules,
+    /// Until then, a failure to connect is likely a wrong address, and is not worth a wait.
+    has_answered: Arc<AtomicBool>,
 }
 
 pub(super) struct Failure {
@@ -122,10 +127,12 @@ impl Vendor {
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(Duration::from_secs(20));
         let client = client.user_agent(concat!("fumehood/", env!("CARGO_PKG_VERSION"))).build();
-        Ok(Self { client: client.map_err(|error| Error::provider(step, causes(&error)))?, key, rules })
+        let client = client.map_err(|error| Error::provider(step, causes(&error)))?;
+        Ok(Self { client, key, rules, has_answered: Arc::default() })
     }
 
-    /// Every request of ours is safe to repeat: it has an idempotency key, or else frames that the agent takes once.
+    /// Every request of ours is safe to repeat: it has an idempotency key, or frames that the agent takes once, or at
+    /// worst starts a second agent that is never spoken to.
     pub(super) async fn send(
         &self,
         request: impl Fn() -> RequestBuilder,
@@ -136,7 +143,10 @@ impl Vendor {
             let (status, cause, may_retry, asked) = match tokio::time::timeout(PATIENCE, request().send())
                 .await
             {
-                Ok(Ok(response)) if response.status().is_success() => return Ok(response),
+                Ok(Ok(response)) if response.status().is_success() => {
+                    self.has_answered.store(true, Ordering::Relaxed);
+                    return Ok(response);
+                }
                 Ok(Ok(response)) => {
                     let asked =
                         response.headers().get("retry-after").and_then(|it| it.to_str().ok()?.parse().ok());
@@ -148,7 +158,14 @@ impl Vendor {
                     );
                     (Some(status), cause, (self.rules.may_retry)(status, &body), asked)
                 }
-                Ok(Err(error)) => (None, causes(&error), error.is_request() && !error.is_connect(), None),
+                Ok(Err(error)) => {
+                    let is_passing = if error.is_connect() {
+                        self.has_answered.load(Ordering::Relaxed)
+                    } else {
+                        error.is_request()
+                    };
+                    (None, causes(&error), is_passing, None)
+                }
                 Err(_) => (None, format!("{} has not answered for a minute", self.rules.name), false, None),
             };
             let Some(pause) = pauses.next().filter(|_| may_retry) else {

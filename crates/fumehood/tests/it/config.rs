@@ -69,3 +69,30 @@ async fn bad_settings_name_the_cause_and_leave_nothing() {
     }
     assert_eq!(std::fs::read_dir(host.path()).unwrap().count(), 0);
 }
+
+#[tokio::test]
+async fn an_empty_path_never_means_the_files_folder() {
+    let host = Folder::new();
+    for text in ["workspace = ''", "write = ['']"] {
+        let builder = SandboxConfigBuilder::from_file(host.file("policy.toml", text)).unwrap();
+        assert_eq!(refusal(builder).await.kind(), ErrorKind::Config, "{text}");
+    }
+}
+
+#[tokio::test]
+async fn a_providers_paths_are_taken_from_the_file_or_refused() {
+    let host = Folder::new();
+    let text = "provider = 'graalpy'\nprovider_options = { mode = 'java', java = 'jdk/bin/java' }";
+    let error = refusal(SandboxConfigBuilder::from_file(host.file("policy.toml", text)).unwrap()).await;
+    assert!(error.step().contains(host.join("jdk").to_str().unwrap()), "{error}");
+
+    // A repository's folder is no JDK, and is not granted as one.
+    host.file("jdk/.git/HEAD", "");
+    let java = || config().provider("graalpy").provider_option("java", host.file("jdk/bin/java", ""));
+    assert!(refusal(java().provider_option("mode", "java")).await.cause().contains("not a JDK's own"));
+    assert_eq!(refusal(java()).await.kind(), ErrorKind::Unsupported);
+
+    let unspeakable =
+        std::path::Path::new(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(b"\xff"));
+    assert_eq!(refusal(java().provider_option("java", unspeakable)).await.step(), "set the option java");
+}

@@ -1,11 +1,14 @@
 //! What a cell does, as the lines of JSON that the SDKs read.
 
 use axum::body::Bytes;
-use fumehood::{Chunk, Output, RichResult, Stream};
+use fumehood::{Output, RichResult, Stream};
 use serde_json::{Map, Value, json};
 
 /// A line that never ends is sent in pieces of about this size.
 const LONGEST: usize = 64 << 10;
+
+/// JSON with more stays text, among the extra forms. Each value takes far more memory once parsed.
+const MAX_VALUES: usize = 500_000;
 
 const FORMATS: [(&str, &str); 12] = [
     ("text/plain", "text"),
@@ -45,8 +48,8 @@ impl Unsent {
         self.0.iter().all(|bytes| whole_characters(bytes) == 0)
     }
 
-    pub(super) fn add(&mut self, chunk: Chunk) -> Vec<Bytes> {
-        self.0[usize::from(chunk.stream == Stream::Stderr)].extend(chunk.bytes);
+    pub(super) fn add(&mut self, stream: Stream, bytes: &[u8]) -> Vec<Bytes> {
+        self.0[usize::from(stream == Stream::Stderr)].extend(bytes);
         self.take(|bytes| match bytes.iter().rposition(|&byte| byte == b'\n') {
             Some(end) => end + 1,
             None if bytes.len() > LONGEST => whole_characters(bytes),
@@ -94,8 +97,14 @@ fn result(mut forms: RichResult, is_main: bool) -> Value {
     let mut fields =
         Map::from_iter([("type".into(), "result".into()), ("is_main_result".into(), is_main.into())]);
     for (mime, name) in FORMATS {
+        let is_json = matches!(name, "json" | "data" | "chart");
+        let is_crowded =
+            |data: &String| data.bytes().filter(|byte| b",[{".contains(byte)).count() > MAX_VALUES;
+        if is_json && forms.get(mime).is_some_and(is_crowded) {
+            continue;
+        }
         let value = forms.remove(mime).and_then(|data| match name {
-            "json" | "data" | "chart" => serde_json::from_str(&data).ok(),
+            _ if is_json => serde_json::from_str(&data).ok(),
             "text" => Some(unquoted(&data).into()),
             _ => Some(data.into()),
         });
@@ -107,4 +116,19 @@ fn result(mut forms: RichResult, is_main: bool) -> Value {
 
 fn unquoted(text: &str) -> &str {
     ['\'', '"'].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(text)
+}
+
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let (mut unsent, text) = (Unsent::default(), String::from_utf8_lossy(input));
+    let mut lines: Vec<_> = input.chunks(3).flat_map(|bytes| unsent.add(Stream::Stdout, bytes)).collect();
+    lines.extend(unsent.flush(true));
+    let said = lines
+        .iter()
+        .filter_map(|line| Some(serde_json::from_slice::<Value>(line).ok()?["text"].as_str()?.to_owned()));
+    assert_eq!(said.collect::<String>(), text);
+    lines.push(line(&result(FORMATS.map(|(mime, _)| (mime.into(), text.to_string())).into(), true)));
+    let breaks =
+        |line: &Bytes| String::from_utf8_lossy(line).matches(['\n', '\r', '\u{85}', '\u{2028}']).count();
+    assert!(lines.iter().all(|line| breaks(line) == 1));
 }

@@ -1,6 +1,6 @@
 //! The code interpreter. A context is a named interpreter.
 
-mod lines;
+pub(crate) mod lines;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -180,7 +180,7 @@ async fn relay(running: &mut RunningCell, outlet: &Outlet) -> Result<()> {
     loop {
         let lines = tokio::select! {
             chunk = running.next_output() => match chunk {
-                Some(chunk) => unsent.add(chunk),
+                Some(chunk) => unsent.add(chunk.stream, &chunk.bytes),
                 None => return send(outlet, unsent.flush(true)).await,
             },
             () = tokio::time::sleep(LINGER), if !unsent.is_empty() => unsent.flush(false),

@@ -21,12 +21,11 @@ pub(super) const ENVIRONMENT: [(&str, &str); 6] = [
     ("GIT_CONFIG_VALUE_0", "*"),
 ];
 pub(super) const ISOLATION: &[&str] = &["container", "gvisor"];
-pub(super) const CAPABILITIES: [Capability; 10] = [
+pub(super) const CAPABILITIES: [Capability; 9] = [
     Capability::Isolation,
     Capability::Limits,
     Capability::Network,
     Capability::Loopback,
-    Capability::Terminal,
     Capability::KeepsState,
     Capability::FullPython,
     Capability::Snapshot,
@@ -42,6 +41,10 @@ pub(super) fn default_image() -> String {
 /// `argument` is `listen`, or else the limit on processes.
 pub(super) fn anchor_command(config: &SandboxConfigData, argument: String) -> Vec<String> {
     python_command(config, include_str!("anchor.py")).into_iter().chain([argument]).collect()
+}
+
+pub(super) fn means_gvisor(runtime: &str) -> bool {
+    runtime.contains("runsc") || runtime.contains("gvisor")
 }
 
 /// With the anchor and the agent, which count too.
@@ -95,8 +98,7 @@ impl Confinement {
                 hint,
             ));
         }
-        let means_gvisor = |name: &&str| name.contains("runsc") || name.contains("gvisor");
-        if let Some(runtime) = terms.runtime.filter(means_gvisor).filter(|_| !self.is_gvisor) {
+        if let Some(runtime) = terms.runtime.filter(|name| means_gvisor(name) && !self.is_gvisor) {
             let cause = "the engine took the request, but the container does not run under gVisor";
             let hint = "register runsc with the engine; Podman ignores the request, so make it the default runtime there";
             return Err(Error::unsupported(format_args!("use the runtime {runtime:?}"), cause, hint));

@@ -43,6 +43,9 @@ pub(super) const DOCKER: Provider = Provider {
 };
 
 const LABEL: &str = "fumehood.sandbox";
+/// The limit that an agent sets itself. gVisor has processes of its own in the cgroup, and a kernel that is this
+/// guest's alone.
+const PROCESSES: &str = "fumehood.processes";
 /// `nobody`, which nearly every image has a name for.
 const GUEST: &str = "65534:65534";
 const ANCHOR: &str = "65533:65533";
@@ -72,6 +75,8 @@ fn failed(step: &str) -> impl Fn(bollard::errors::Error) -> Error {
 
 fn request(config: &SandboxConfigData, options: &Options) -> ContainerCreateBody {
     let (memory, processes) = (config.memory_limit().bytes() as i64, container::processes(config));
+    let is_gvisor = options.runtime.as_deref().is_some_and(container::means_gvisor);
+    let own_limit = is_gvisor.then(|| (PROCESSES.into(), processes.to_string()));
     let in_memory = |path: &str| (path.to_owned(), format!("rw,exec,nosuid,nodev,mode=1777,size={memory}"));
     let host_config = HostConfig {
         auto_remove: Some(true),
@@ -84,11 +89,7 @@ fn request(config: &SandboxConfigData, options: &Options) -> ContainerCreateBody
         memory: Some(memory),
         memory_swap: Some(memory),
         nano_cpus: config.cpus.map(|cores| (cores * 1e9) as i64),
-        pids_limit: Some(i64::from(if options.runtime.is_some() {
-            2 * processes + GVISOR_THREADS
-        } else {
-            processes
-        })),
+        pids_limit: Some(i64::from(if is_gvisor { 2 * processes + GVISOR_THREADS } else { processes })),
         runtime: options.runtime.clone(),
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
         ..HostConfig::default()
@@ -101,7 +102,7 @@ fn request(config: &SandboxConfigData, options: &Options) -> ContainerCreateBody
         hostname: Some("fumehood".into()),
         working_dir: Some("/".into()),
         env: Some(container::ENVIRONMENT.map(|(name, value)| format!("{name}={value}")).into()),
-        labels: Some([(LABEL.into(), "1".into())].into()),
+        labels: Some([(LABEL.into(), "1".into())].into_iter().chain(own_limit).collect()),
         open_stdin: Some(true),
         stdin_once: Some(true),
         attach_stdin: Some(true),
@@ -205,8 +206,7 @@ impl Container {
             LogOutput::StdErr { message } => Chunk { stream: Stream::Stderr, bytes: message.into() },
             other => Chunk { stream: Stream::Stdout, bytes: other.into_bytes().into() },
         });
-        // Another runtime has processes of its own in the cgroup, and a kernel that is this guest's alone.
-        let own_limit = options.runtime.as_ref().map(|_| container::processes(config));
+        let own_limit = found.config.and_then(|it| it.labels?.get(PROCESSES)?.parse::<u32>().ok());
         let transport = Transport { input: Box::new(input), output: output.boxed() };
         let (remote, findings) =
             Remote::connect(self.clone(), transport, config, json!({ "processes": own_limit })).await?;
@@ -220,8 +220,9 @@ impl Container {
             processes: is_set(given.pids_limit, able.pids_limit)
                 .map(|count| own_limit.unwrap_or(count as u32)),
         };
-        if let Some(runtime) =
-            terms.runtime.filter(|runtime| !runtime.contains("runsc") && given.runtime != options.runtime)
+        if let Some(runtime) = terms
+            .runtime
+            .filter(|runtime| !container::means_gvisor(runtime) && given.runtime != options.runtime)
         {
             let hint = "register it with the engine; Podman takes no such request";
             return Err(Error::unsupported(

@@ -21,12 +21,11 @@ pub(super) const GRAALPY: Provider = Provider {
         Capability::HostFiles,
         Capability::Limits,
         Capability::Loopback,
-        Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
         Capability::Snapshot,
     ],
-    choose: |config| Ok((options::<Options>(config)?.mode != Mode::Subprocess).then_some(&CONFINED)),
+    choose,
     dry_run: |config| resolve(config).and_then(|(host, config, _)| (host.dry_run)(&config)),
     probe: |config| Box::pin(async move { Ok(interpreter(&config)?.display().to_string()) }),
     start: |config, id| Box::pin(start(config, id)),
@@ -47,7 +46,7 @@ struct Options {
     /// These are for the `java` mode.
     java: Option<PathBuf>,
     classpath: Vec<PathBuf>,
-    sandbox_policy: Policy,
+    sandbox_policy: Option<Policy>,
 }
 
 #[derive(Default, PartialEq, Deserialize)]
@@ -65,6 +64,15 @@ enum Policy {
     #[default]
     Untrusted,
     Trusted,
+}
+
+fn choose(config: &SandboxConfigData) -> Result<Option<&'static Provider>> {
+    let Options { mode, java, classpath, sandbox_policy } = options(config)?;
+    if mode != Mode::Java && (java.is_some() || !classpath.is_empty() || sandbox_policy.is_some()) {
+        let step = "use sandbox_policy, java or classpath";
+        return Err(Error::unsupported(step, "they are for the java mode alone", "set mode to \"java\""));
+    }
+    Ok((mode != Mode::Subprocess).then_some(&CONFINED))
 }
 
 fn interpreter(config: &SandboxConfigData) -> Result<PathBuf> {
@@ -104,10 +112,13 @@ fn resolve(config: &SandboxConfigData) -> Result<(Provider, SandboxConfigData, O
     let java = java.or_else(|| discover::on_path("java".as_ref()).next()).unwrap_or_else(|| "java".into());
     let real = |path: &PathBuf| path.canonicalize().map_err(|error| missing(path, error));
     let (java, classpath) = (real(&java)?, options.classpath.iter().map(real).collect::<Result<Vec<_>>>()?);
-    config.read.extend(java.ancestors().nth(2).map(Path::to_owned).into_iter().chain(classpath.clone()));
+    let jdk = java.ancestors().nth(2).filter(|prefix| !discover::is_shared(prefix));
+    let jdk =
+        jdk.ok_or_else(|| missing(&java, std::io::Error::other("the folder around it is not a JDK's own")))?;
+    config.read.extend([jdk.to_owned()].into_iter().chain(classpath.clone()));
     let entry = |path: &PathBuf| if path.is_dir() { path.join("*") } else { path.clone() }.into_os_string();
     let classpath = classpath.iter().map(entry).collect::<Vec<_>>().join(":".as_ref());
-    let policy = format!("-Dfumehood.policy={:?}", options.sandbox_policy);
+    let policy = format!("-Dfumehood.policy={:?}", options.sandbox_policy.unwrap_or_default());
     let limits = format!("-Dfumehood.memory={}", config.memory_limit().bytes() >> 20);
     // Java has no way to use descriptor 3.
     let words = ["bash", "-c", r#"exec "$@" 0<&3 3<&-"#, "java"].map(OsString::from).into_iter();

@@ -87,6 +87,11 @@ impl Cluster {
         }
     }
 
+    async fn in_time<T>(&self, step: &str, answer: impl Future<Output = T>) -> Result<T> {
+        let late = |_| Error::provider(step, format_args!("{} has not answered", self.address));
+        tokio::time::timeout(PATIENCE, answer).await.map_err(late)
+    }
+
     /// Gives `None` for the status `tolerated`.
     async fn send(
         &self,
@@ -95,8 +100,7 @@ impl Cluster {
         tolerated: u16,
     ) -> Result<Option<Value>> {
         let answer = self.client.request(request.map_err(|error| Error::provider(step, error))?);
-        let late = |_| Error::provider(step, format_args!("{} has not answered", self.address));
-        match tokio::time::timeout(PATIENCE, answer).await.map_err(late)? {
+        match self.in_time(step, answer).await? {
             Ok(object) => Ok(Some(object)),
             Err(kube::Error::Api(status)) if status.code == tolerated => Ok(None),
             Err(error) => Err(self.failed(step, &error)),
@@ -140,8 +144,8 @@ impl Cluster {
         let (pods, step) = (Api::<Pod>::namespaced(self.client.clone(), &self.namespace), "enter the Pod");
         let streams = AttachParams::default().container(container).stdin(true);
         let streams = streams.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
-        let mut process =
-            pods.exec(name, command, &streams).await.map_err(|error| self.failed(step, &error))?;
+        let entered = self.in_time(step, pods.exec(name, command, &streams)).await?;
+        let mut process = entered.map_err(|error| self.failed(step, &error))?;
         let ((input, stdout), stderr) = (process.stdin().zip(process.stdout()).zip(process.stderr()))
             .ok_or_else(|| Error::provider(step, "the cluster gave no streams"))?;
         let chunks = |reader: Box<dyn tokio::io::AsyncRead + Send + Unpin>, stream| {

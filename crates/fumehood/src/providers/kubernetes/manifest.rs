@@ -80,7 +80,7 @@ pub(super) fn sandbox(name: &str, config: &SandboxConfigData, options: &Options)
         name,
         "sandbox",
         options,
-        config.ttl().map_or(Some(USUAL_LIFE), TimeLimit::duration),
+        config.remote_ttl().map_or(Some(USUAL_LIFE), TimeLimit::duration),
         container,
     );
     pod["spec"]["volumes"] =

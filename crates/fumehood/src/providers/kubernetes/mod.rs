@@ -98,8 +98,7 @@ async fn noted(config: SandboxConfigData) -> Result<Vec<(String, String)>> {
 /// A Pod that has ended without its owner takes no resources, but stays listed.
 async fn sweep(cluster: Cluster) -> Result<()> {
     for pod in cluster.list(Kind::Pods, manifest::OURS).await? {
-        let has_expired = pod["status"]["reason"] == "DeadlineExceeded";
-        if has_expired || pod["status"]["phase"] == "Succeeded" {
+        if matches!(text(&pod, "/status/phase"), "Succeeded" | "Failed") {
             cluster.delete(text(&pod, "/metadata/name")).await?;
         }
     }
@@ -189,6 +188,9 @@ async fn enter(
         findings.confinement.confirm(config, &terms, facts)?;
         if network != "confirmed" {
             let cause = "allow_unenforced_network is set, so the guest may reach whatever the cluster lets a Pod reach";
+            if config.allow_hosts.is_some() && !config.starts_offline {
+                return Err(Error::unsupported("enforce allow_hosts", cause, "leave one of them out"));
+            }
             facts.enforced.set("network", "none");
             facts.enforced.fall_short("network", cause, "install a network plugin that enforces NetworkPolicy");
             facts.warnings.push(format!("The network may be open: {cause}."));

@@ -8,13 +8,16 @@ use fumehood_jail::protocol::Part;
 
 use super::super::supervised::{Lease, Setup, Supervised};
 use super::super::{Capability, Provider, Started, describe_env, options};
-use super::survey::Survey;
+use super::survey::{Survey, Workspace};
 use super::{NATIVE, environment, plan, remedies};
 use crate::backend::{Environment, Facts, Runner};
 use crate::discover::Python;
 use crate::{ByteSize, Enforced, Error, Result, SandboxConfigData, files};
 
 const VARIABLE: &str = "FUMEHOOD_ISOLATION";
+
+const AS_ROOT: &str =
+    "the guest is root without capabilities, so it can change the mode of any file of root's";
 
 static FENCED: Provider = Provider {
     isolation: &["landlock"],
@@ -23,7 +26,6 @@ static FENCED: Provider = Provider {
         Capability::HostFiles,
         Capability::Grants,
         Capability::Limits,
-        Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
         Capability::Snapshot,
@@ -74,7 +76,7 @@ fn survey(config: &SandboxConfigData) -> Result<Survey> {
     if let Some(path) = read_only.find(is_covered) {
         return refuse(format!("keep {} read-only", path.display()), "move it out of what is writable");
     }
-    if config.works_in_home {
+    if matches!(survey.workspace, Workspace::Home) {
         return Err(Error::unsupported(
             "work in /home/user",
             "without a mount namespace there is none",
@@ -116,8 +118,9 @@ fn dry_run(config: &SandboxConfigData) -> Result<String> {
     let Fence { read, write } = fence(&survey, Path::new("(generated)"), own);
     let rules = read.iter().map(|path| ("read", path)).chain(write.iter().map(|path| ("write", path)));
     let rules: String = rules.map(|(verb, path)| format!("  {verb:<9}{path:?}\n")).collect();
+    let dropped: String = dropped(&survey, 0).map(|(_, cause)| format!("  {cause}\n")).collect();
     Ok(format!(
-        "isolation: landlock\nlandlock:\n{rules}{}",
+        "isolation: landlock\nnot protected:\n{dropped}landlock:\n{rules}{}",
         describe_env(&variables(config, &survey, own), config)
     ))
 }
@@ -125,7 +128,6 @@ fn dry_run(config: &SandboxConfigData) -> Result<String> {
 async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let lease = Lease::new(&id)?;
     let survey = survey(&config)?;
-    survey.forbidden.iter().try_for_each(|path| lease.remove_at_end(path))?;
     let (workspace, own) = (lease.workspace(&config)?, lease.temp()?);
     let parts = [("workspace", workspace.clone()), ("home", own.join("home")), ("tmp", own.join("tmp"))];
     for (_, path) in &parts[1..] {
@@ -144,6 +146,9 @@ async fn start(config: SandboxConfigData, id: String) -> Result<Started> {
     let mut warnings = survey.warnings.clone();
     if !survey.sealed.is_empty() {
         warnings.push("With isolation \"landlock\" the guest can change the repository's hooks and config, which git runs.".into());
+    }
+    if rustix::process::geteuid().is_root() {
+        warnings.push(format!("With isolation \"landlock\" {AS_ROOT}."));
     }
     let facts = Facts {
         writable: survey.writable().chain([workspace.clone(), own.clone()]).collect(),
@@ -177,36 +182,40 @@ fn enforced(config: &SandboxConfigData, survey: &Survey, backend: &Supervised, a
         ("cgroup", &cgroup),
     ];
     entries.into_iter().for_each(|(name, how)| enforced.set(name, how));
-    let dropped = [
-        (true, "filesystem", "the guest can learn the names, sizes and times of files that it cannot read"),
+    let hint = "allow user namespaces, as `fumehood doctor` explains, and leave isolation out";
+    dropped(survey, abi).for_each(|(name, cause)| enforced.fall_short(name, cause, hint));
+    if !(cgroups.limit_memory() && cgroups.limit_processes()) {
+        remedies::polled(&mut enforced, cgroups);
+    }
+    enforced
+}
+
+/// The promises that do not hold here, by their names in [`Enforced`].
+fn dropped(survey: &Survey, abi: u32) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let always = [
         (
-            true,
             "filesystem",
-            "the guest can change the mode, times and extended attributes of any file that you own",
+            "the guest can learn the size, times, attributes and link target of any file that it can name",
         ),
+        ("filesystem", "the guest can change the mode, group, times and attributes of any file that you own"),
+        ("filesystem", "the guest has no /tmp, /dev/shm or new terminals, so multiprocessing's locks fail"),
+        ("network", "the guest has no sockets, so not even a loopback of its own"),
+        (
+            "isolation",
+            "the guest can read /proc, with the host's processes, their arguments, mounts, addresses and keys' names",
+        ),
+        ("isolation", "if fumehood's own init is killed from outside, the guest's processes go on"),
+    ];
+    let sometimes = [
         (
             !survey.sealed.is_empty(),
             "filesystem",
             "the guest can change the git hooks and config in what it can write",
         ),
-        (true, "network", "the guest has no sockets, so not even a loopback of its own"),
-        (true, "isolation", "the guest can see the host's processes, with their arguments"),
+        (rustix::process::geteuid().is_root(), "isolation", AS_ROOT),
         (abi < 6, "isolation", "the guest can signal any process of your user, on Linux before 6.12"),
-        (true, "isolation", "if fumehood's own init is killed from outside, the guest's processes go on"),
     ];
-    for (_, name, cause) in dropped.into_iter().filter(|(applies, ..)| *applies) {
-        enforced.fall_short(
-            name,
-            cause,
-            "allow user namespaces, as `fumehood doctor` explains, and leave isolation out",
-        );
-    }
-    if !(cgroups.limit_memory() && cgroups.limit_processes()) {
-        enforced.fall_short(
-            "memory",
-            "there is no cgroup, so a fast guest can overshoot its limits briefly",
-            remedies::CGROUP,
-        );
-    }
-    enforced
+    always
+        .into_iter()
+        .chain(sometimes.into_iter().filter_map(|(applies, name, cause)| applies.then_some((name, cause))))
 }

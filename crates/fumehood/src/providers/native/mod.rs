@@ -39,7 +39,6 @@ pub(super) const NATIVE: Provider = Provider {
         Capability::DiskLimit,
         Capability::Network,
         Capability::Loopback,
-        Capability::Terminal,
         Capability::KeepsState,
         Capability::FullPython,
         Capability::Snapshot,
@@ -139,12 +138,7 @@ fn enforced(config: &SandboxConfigData, cgroups: &Cgroups, report: &Report) -> E
     }
     if !cgroups.limit_memory() {
         enforced.set("memory", "polled");
-        let why = cgroups.shortfall.as_deref().unwrap_or("there is no memory cgroup");
-        enforced.fall_short(
-            "memory",
-            format!("{why}, so a fast guest can overshoot the limit briefly"),
-            remedies::CGROUP,
-        );
+        remedies::polled(&mut enforced, cgroups);
     }
     match report.landlock {
         Some(abi) => enforced.set("landlock", &format!("v{abi}")),

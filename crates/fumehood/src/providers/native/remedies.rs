@@ -1,10 +1,10 @@
 //! Says why a sandbox could not start on this host, and what to do about it.
 
-use fumehood_jail::{Failure, Stage};
+use fumehood_jail::{Cgroups, Failure, Stage};
 
-use crate::Error;
+use crate::{Enforced, Error};
 
-pub(super) const CGROUP: &str =
+const CGROUP: &str =
     "run fumehood in a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes COMMAND` does";
 
 const WEAKER: &str = "or accept the weaker isolation = \"landlock\" (FUMEHOOD_ISOLATION=landlock), which docs/hosts.md describes";
@@ -47,6 +47,14 @@ pub(in super::super) fn explain(Failure { stage, step, cause, errno }: Failure) 
         _ => Error::provider(step, cause)
             .with_hint("`--dry-run` shows the plan, and `fumehood doctor` checks this host"),
     }
+}
+
+pub(super) fn polled(enforced: &mut Enforced, cgroups: &Cgroups) {
+    let why = cgroups.shortfall.as_deref().unwrap_or("there is no cgroup");
+    let cause = format!(
+        "{why}, so a fast guest can overshoot briefly, and memory that the kernel holds for it may go uncounted"
+    );
+    enforced.fall_short("memory", cause, CGROUP);
 }
 
 /// `read` gives the text of a file in `/proc`.

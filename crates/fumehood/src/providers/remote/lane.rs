@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Sleep;
 
-use super::link::{Kind, Link, OVERHEAD, Shared, WINDOW};
+use super::link::{JOB_SLACK, Kind, Link, OVERHEAD, Shared, WINDOW};
 use crate::runtime::lock;
 use crate::{Error, Result};
 
@@ -73,12 +73,16 @@ fn fault(payload: &[u8]) -> io::Error {
 impl Lane {
     /// One that the agent learns of through a call on another.
     pub(super) fn new(link: &Arc<Link>) -> io::Result<Self> {
-        let (number, traffic) = link.open().map_err(io::Error::other)?;
+        Self::with_slack(link, JOB_SLACK)
+    }
+
+    fn with_slack(link: &Arc<Link>, slack: usize) -> io::Result<Self> {
+        let (number, traffic) = link.open(slack).map_err(io::Error::other)?;
         Ok(Self { link: link.clone(), number, traffic, taken: 0.into() })
     }
 
     pub(super) fn call(link: &Arc<Link>, name: &str, arguments: Value) -> io::Result<Self> {
-        let lane = Self::new(link)?;
+        let lane = Self::with_slack(link, if name == "spawn" { JOB_SLACK } else { 0 })?;
         lane.send(Kind::Call, json!([name, arguments]).to_string());
         Ok(lane)
     }

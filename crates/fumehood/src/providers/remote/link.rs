@@ -26,7 +26,9 @@ pub(super) const WINDOW: usize = 1 << 20;
 /// What a frame counts for besides its bytes.
 pub(super) const OVERHEAD: usize = 64;
 /// At an exit the agent empties a job's pipes, whatever its credit.
-const MAX_HELD: usize = WINDOW + (8 << 20);
+pub(super) const JOB_SLACK: usize = 8 << 20;
+/// Any lane may pass its window by its last frame.
+const MAX_HELD: usize = WINDOW + MAX_FRAME + 2 * OVERHEAD;
 const MAX_FRAME: usize = 2 << 20;
 const HEADER: usize = 13;
 const BATCH: usize = 256 << 10;
@@ -70,6 +72,7 @@ impl<W: AsyncWrite + Send + Unpin> Input for W {
 pub(super) struct Traffic {
     pub(super) inbox: VecDeque<(Kind, Bytes)>,
     pub(super) held: usize,
+    slack: usize,
     /// Whether what comes is thrown away.
     pub(super) is_muted: bool,
     /// Data that the agent has not acknowledged, and how much of it has left the outbox.
@@ -111,11 +114,13 @@ impl Link {
         self.outbox.send((lane, kind, payload)).ok();
     }
 
-    pub(super) fn open(&self) -> Result<(u32, Shared)> {
+    pub(super) fn open(&self, slack: usize) -> Result<(u32, Shared)> {
         let mut lanes = lock(&self.lanes);
         let (last, open) = lanes.as_mut().map_err(|error| error.clone())?;
         *last = last.checked_add(1).ok_or_else(|| Error::closed("make another call"))?;
-        Ok((*last, open.entry(*last).or_default().clone()))
+        let traffic = Arc::new(Mutex::new(Traffic { slack, ..Traffic::default() }));
+        open.insert(*last, traffic.clone());
+        Ok((*last, traffic))
     }
 
     pub(super) fn close(&self, lane: u32) {
@@ -168,7 +173,7 @@ impl Link {
             traffic.inbox.push_back((kind, payload));
             traffic.reader.take().into_iter().for_each(Waker::wake);
         }
-        (traffic.held <= MAX_HELD).then_some(()).ok_or("more than it had credit for")
+        (traffic.held <= MAX_HELD + traffic.slack).then_some(()).ok_or("more than it had credit for")
     }
 }
 
@@ -256,6 +261,21 @@ async fn carry(
     }
 }
 
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let transport =
+        Transport { input: Box::new(tokio::io::sink()), output: futures_util::stream::empty().boxed() };
+    let (link, mut buffer) = (Link::new(Bytes::new(), transport).0, BytesMut::new());
+    let Ok((_, traffic)) = link.open(0) else { return };
+    for piece in input.chunks(7) {
+        buffer.extend_from_slice(piece);
+        while let Ok(Some((lane, kind, payload))) = decode(&mut buffer) {
+            link.deliver(lane, kind, payload).ok();
+        }
+    }
+    assert!(lock(&traffic).held <= input.len() / HEADER * OVERHEAD + input.len());
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -273,15 +293,15 @@ mod tests {
         let output = futures_util::stream::iter([Ok(Chunk { stream: Stream::Stdout, bytes })]).boxed();
         let (link, carrying) =
             Link::new(Bytes::new(), Transport { input: Box::new(tokio::io::sink()), output });
-        let _lane = link.open().unwrap();
+        let _lane = link.open(0).unwrap();
         carrying.await
     }
 
     #[tokio::test]
     async fn an_agent_that_ignores_its_credit_is_cut_off() {
         let flood = |count, size| frames(&vec![(1, Kind::Data, vec![0; size].into()); count]);
-        assert!(cause(flood(8, WINDOW)).await.ends_with("has ended"));
-        assert!(cause(flood(10, WINDOW)).await.ends_with("more than it had credit for"));
+        assert!(cause(flood(2, WINDOW)).await.ends_with("has ended"));
+        assert!(cause(flood(4, WINDOW)).await.ends_with("more than it had credit for"));
         assert!(cause(flood(200_000, 0)).await.ends_with("more than it had credit for"));
         assert!(cause(flood(1, MAX_FRAME + 1)).await.ends_with("no frame"));
     }
@@ -290,7 +310,7 @@ mod tests {
     async fn data_that_has_not_left_cannot_be_acknowledged() {
         let output = futures_util::stream::pending().boxed();
         let (link, _idle) = Link::new(Bytes::new(), Transport { input: Box::new(tokio::io::sink()), output });
-        let (lane, traffic) = link.open().unwrap();
+        let (lane, traffic) = link.open(0).unwrap();
         lock(&traffic).unacknowledged = WINDOW;
         link.deliver(lane, Kind::Credit, Bytes::from_static(&[255; 4])).unwrap();
         assert_eq!(lock(&traffic).unacknowledged, WINDOW);

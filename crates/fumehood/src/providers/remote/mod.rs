@@ -4,7 +4,7 @@
 mod copies;
 mod files;
 mod lane;
-mod link;
+pub(crate) mod link;
 mod ports;
 mod process;
 
@@ -27,7 +27,7 @@ pub(super) use self::link::{Input, Transport};
 use super::{Started, explicit, forwarded_apart};
 use crate::backend::{Backend, Copies, Environment, Facts, Files, Pressure, Process, Spec};
 use crate::runtime::{self, Scoped, lock};
-use crate::{Enforced, Error, Result, SandboxConfigData, Usage, discover, state, words};
+use crate::{Enforced, Error, Result, SandboxConfigData, Usage, discover, network, state, words};
 
 /// In the order in which they import each other.
 const AGENT: [(&str, &str); 9] = [
@@ -159,7 +159,10 @@ impl Remote {
         }));
         let (carrier, parts, ended) = (Mutex::new(Some(carrier)), Vec::new(), OnceLock::new());
         let this = Self { link, place, carrier, parts, memory_limit: None, is_owned: false, ended };
-        wishes["env"] = json!(config.attach.is_none().then_some(&config.env));
+        // The agent stores them, for a client that attaches.
+        let mut env = config.env.clone();
+        env.retain(|_, value| !network::reveals(config, value.as_ref()));
+        wishes["env"] = json!(config.attach.is_none().then_some(env));
         let findings = this.ask("greet", wishes).await.map_err(failed("start the sandbox"))?;
         Ok((this, findings))
     }
@@ -189,7 +192,8 @@ impl Remote {
             workspace: workspace.filter(|_| !config.works_in_home).map_or(home.clone(), PathBuf::from),
             host_workspace: parent.join(words::four_words()),
             workspace_is_apart: true,
-            temp: from_raw(&findings.temp).into(),
+            // Each client has its own, for its certificates and its tools.
+            temp: Path::new(&from_raw(&findings.temp)).join(crate::core::new_id()),
             env,
             ..Facts::new(Enforced::baseline(config), Ok(from_raw(&findings.python).into()))
         };

@@ -13,7 +13,7 @@ use super::lane::{Lane, Pipe};
 use super::link::Link;
 
 /// For each listener. A connection counts until both of its ends have closed.
-const MAX_CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: usize = 128;
 const BUFFER: usize = 64 << 10;
 
 /// A socket whose other end is the lane. No other user of this machine can come between.

@@ -22,7 +22,9 @@ pub(in super::super) fn left_out(Unreadable { count, first }: &Unreadable) -> Op
 
 impl Supervised {
     async fn errand<T: DeserializeOwned>(&self, step: &str, request: &Request, archive: &File) -> Result<T> {
-        match self.ask_with::<Result<T, Failure>>(step, request, Some(archive.as_fd())).await?.0 {
+        let asking = self.ask_with::<Result<T, Failure>>(step, request, Some(archive.as_fd()));
+        let late = |_| Error::provider(step, "it has taken ten minutes, or the guest has stopped it");
+        match tokio::time::timeout(super::init::COPYING, asking).await.map_err(late)??.0 {
             Err(Failure { stage: Stage::Fork, .. }) => Err(Error::no_room(step)),
             outcome => outcome.map_err(|failure| Error::provider(failure.step, failure.cause)),
         }

@@ -20,8 +20,8 @@ use crate::providers::native::explain;
 use crate::{Error, Result};
 
 const PATIENCE: Duration = Duration::from_secs(30);
-/// A nested start copies files, and its parent's guest can stop it.
-const NESTING: Duration = Duration::from_secs(600);
+/// A nested start and a snapshot copy files, in a process that the guest can stop.
+pub(super) const COPYING: Duration = Duration::from_secs(600);
 
 /// Dropping it ends the process, and with it every sandbox nested in it, so each of those holds it.
 pub(super) struct Init {
@@ -78,7 +78,7 @@ impl Init {
             has_ended: false.into(),
             _parent: parent,
         };
-        let ready = tokio::time::timeout(NESTING, this.control.receive::<Ready>()).await;
+        let ready = tokio::time::timeout(COPYING, this.control.receive::<Ready>()).await;
         let (ready, fds) = ready.map_err(io::Error::from).flatten().map_err(lost)?;
         let (report, mut fds) = (ready.map_err(explain)?, fds.into_iter());
         this.pidfd = pidfd(&mut fds)?;

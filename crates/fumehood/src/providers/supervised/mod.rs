@@ -71,6 +71,7 @@ pub(super) struct Supervised {
     init: Mutex<Option<Arc<Init>>>,
     /// Whether init polls the limits that have no cgroup.
     is_watched: bool,
+    memory_limit: Option<u64>,
     has_run: AtomicBool,
     ended: OnceLock<Result<()>>,
     first_socket: Mutex<Option<OwnedFd>>,
@@ -81,6 +82,8 @@ impl Supervised {
         Setup { lease, plan, bounds, parts, parent, source }: Setup<'_>,
     ) -> Result<(Self, Report)> {
         let is_watched = plan.is_some() || bounds.as_ref().is_some_and(|bounds| bounds.fence.is_some());
+        let limits = plan.as_ref().map(|plan| &plan.limits).or(bounds.as_ref().map(|bounds| &bounds.limits));
+        let memory_limit = limits.filter(|_| is_watched).map(|limits| limits.memory);
         let nested = |(parent, folders): (&Self, Vec<PathBuf>)| {
             parent
                 .init("start a nested sandbox")
@@ -91,7 +94,21 @@ impl Supervised {
         let (cgroups, control, first_socket) =
             (init.cgroups.clone(), init.control.clone(), Mutex::new(socket));
         let (init, has_run, ended) = (Mutex::new(Some(Arc::new(init))), false.into(), OnceLock::new());
-        Ok((Self { plan, parts, cgroups, control, init, is_watched, has_run, ended, first_socket }, report))
+        Ok((
+            Self {
+                plan,
+                parts,
+                cgroups,
+                control,
+                init,
+                is_watched,
+                memory_limit,
+                has_run,
+                ended,
+                first_socket,
+            },
+            report,
+        ))
     }
 
     fn init(&self, step: &str) -> Result<Arc<Init>> {
@@ -183,11 +200,10 @@ impl Backend for Supervised {
         let (protocol::Usage { cpu, memory, scratch }, ..) =
             self.ask("measure the sandbox", &Request::Usage).await?;
         let (storage, storage_limit) = scratch.unzip();
-        let memory_limit = self.plan.as_ref().map(|plan| plan.limits.memory);
         Ok(Usage {
             cpu_time: std::time::Duration::from_millis(cpu),
             memory,
-            memory_limit,
+            memory_limit: self.memory_limit,
             storage,
             storage_limit,
         })

@@ -136,7 +136,6 @@ pub(crate) async fn output_streams_while_the_command_runs(subject: Subject) {
 }
 
 pub(crate) async fn a_terminal_has_a_size_and_job_control(subject: Subject) {
-    assert!(subject.can(Capability::Terminal));
     let (sandbox, sleeper) = (subject.start().await, Sleeper::new());
     let mut child =
         sandbox.command("bash").arg("--norc").terminal(30, 100).timeout(60 * SECOND).spawn().await.unwrap();

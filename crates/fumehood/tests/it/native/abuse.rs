@@ -9,7 +9,8 @@ use crate::support::{SECOND, config, ok, start, value};
 async fn abuse(script: &str, limit: Option<Limit>, is_in_memory: bool) {
     let neighbour = start(config()).await;
     value(&neighbour, "n = 0").await;
-    let small = config().memory(ByteSize::mib(96)).max_processes(24).timeout(10 * SECOND);
+    let timeout = if limit == Some(Limit::Timeout) { 3 } else { 120 } * SECOND;
+    let small = config().memory(ByteSize::mib(96)).max_processes(24).timeout(timeout);
     let sandbox = start(if is_in_memory { small.max_disk(ByteSize::mib(8)) } else { small }).await;
     let (abusing, mut answers) = (sandbox.run_python(script), 0);
     let asking = async {

@@ -34,6 +34,7 @@ async fn files_outside_the_grants_cannot_be_read_or_changed() {
     let (file, folder) = (host.file("file", "secret"), host.path());
     only_the_control_can(&[
         format!("open({file:?}).read()"),
+        format!("os.open({file:?}, 3)"),
         format!("os.listdir({folder:?})"),
         format!("os.link({file:?}, {:?})", host.join("link")),
         format!("open({file:?}, 'a').write('x')"),
@@ -142,4 +143,15 @@ async fn ordinary_programs_and_the_standby_work() {
     );
     let stuck = sandbox.cell("x = 0; sum(range(10**11))").timeout(SECOND).run().await.unwrap();
     assert_eq!((stuck.state, &*value(&sandbox, "x").await), (Some(State::RolledBack), "6"));
+}
+
+#[tokio::test]
+async fn the_end_removes_nothing_through_a_link_of_the_guests() {
+    let (project, other) = (Folder::new(), Folder::new());
+    ok(&unconfined().await, &format!("git init -q {:?}", project.path())).await;
+    let bystander = other.file("commondir", "");
+    let sandbox = start(fenced().workspace(project.path())).await;
+    ok(&sandbox, &format!("mv .git old && ln -s {:?} .git", other.path())).await;
+    sandbox.destroy().await.unwrap();
+    assert!(bystander.exists());
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Generator, Iterator
@@ -65,9 +66,21 @@ def _pack_folder(
                 linked[found.st_ino] = inner + name
             yield _step(FILE, *head, found.st_size)
             with open(path, "rb") as file:
-                for offset in range(0, found.st_size, 4 * PIECE):
-                    if (piece := file.read(min(4 * PIECE, found.st_size - offset))).strip(b"\0"):
-                        yield _step(DATA, offset, len(piece)) + piece
+                yield from _pack_data(file.fileno(), found.st_size)
+
+
+def _pack_data(fd: int, size: int) -> Iterator[bytes]:
+    """Holes are skipped unread, since a sparse file can be of any size."""
+    offset = 0
+    while offset < size:
+        try:
+            offset = os.lseek(fd, offset, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+        if (piece := os.pread(fd, max(0, min(4 * PIECE, size - offset)), offset)).strip(b"\0"):
+            yield _step(DATA, offset, len(piece)) + piece
+        offset += 4 * PIECE
 
 
 class _Fields:

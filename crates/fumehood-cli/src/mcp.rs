@@ -1,0 +1,27 @@
+//! `fumehood mcp`.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use fumehood_server::mcp;
+
+use crate::foreground::stop_signal;
+use crate::policy::Policy;
+use crate::report;
+
+pub(crate) async fn run(policy: &Policy) -> Result<u8> {
+    let stop = stop_signal()?;
+    let Some(sandbox) = policy.start(policy.builder()?, false).await?.map(Arc::new) else { return Ok(0) };
+    let served = tokio::select! {
+        served = mcp::serve(sandbox.clone()) => served,
+        () = stop => Ok(()),
+    };
+    sandbox.close().await?;
+    served.map(|()| 0).map_err(|error| {
+        report::problem(
+            "serve MCP",
+            error,
+            "start this from an MCP client, which speaks on its standard input",
+        )
+    })
+}

@@ -1,0 +1,67 @@
+"""The native provider, inside a container that refuses user namespaces as Docker's default does."""
+
+import json
+import os
+from pathlib import Path
+
+import httpx
+import pytest
+
+from fumehood import Sandbox
+
+IMAGE = os.environ["FUMEHOOD_TEST_IMAGE"]
+
+
+def like_dockers(folder):
+    """Podman's own profile allows user namespaces."""
+    profile = json.loads(Path("/usr/share/containers/seccomp.json").read_text())
+    for rule in profile["syscalls"]:
+        rule["names"] = [name for name in rule["names"] if name not in ("clone", "clone3", "unshare")]
+    plain = {"index": 0, "value": 0x7E020000, "valueTwo": 0, "op": "SCMP_CMP_MASKED_EQ"}
+    profile["syscalls"].append({"names": ["clone"], "action": "SCMP_ACT_ALLOW", "args": [plain]})
+    (folder / "seccomp.json").write_text(json.dumps(profile))
+    return [f"seccomp={folder}/seccomp.json"]
+
+
+def inside(engine, user, security, script):
+    host = os.environ[f"FUMEHOOD_TEST_{engine}"]
+    # This pulls the image.
+    Sandbox(provider={"provider": "docker", "image": IMAGE, "host": host}).close()
+    settings = {
+        "Binds": [f"{os.environ['FUMEHOOD_BINARY']}:/usr/local/bin/fumehood:ro"],
+        "NetworkMode": "none",
+        "SecurityOpt": security,
+    }
+    request = {"Image": IMAGE, "Cmd": ["bash", "-c", script], "User": user, "Env": ["HOME=/tmp"], "Tty": True}
+    transport = httpx.HTTPTransport(uds=host.removeprefix("unix://"))
+    with httpx.Client(transport=transport, base_url="http://engine/containers", timeout=120) as client:
+        id = client.post("/create", json={**request, "HostConfig": settings}).raise_for_status().json()["Id"]
+        try:
+            client.post(f"/{id}/start").raise_for_status()
+            client.post(f"/{id}/wait")
+            return client.get(f"/{id}/logs?stdout=1").text
+        finally:
+            client.delete(f"/{id}?force=1")
+
+
+@pytest.mark.parametrize("user", ["0", "1000"])
+@pytest.mark.parametrize("engine", ["PODMAN", "DOCKERD"])
+def test_the_cause_is_named_and_the_landlock_mode_confines(engine, user, tmp_path):
+    script = """
+        fumehood run true; echo "refused with $?"
+        export FUMEHOOD_ISOLATION=landlock; echo private > /var/tmp/file
+        fumehood run cat /var/tmp/file < /dev/null; echo "denied with $?"
+        fumehood run --read /var/tmp/file cat /var/tmp/file < /dev/null
+        fumehood python -c 'print(6 * 7)' < /dev/null
+        fumehood doctor > /dev/null; echo "doctor gives $?"
+    """
+    printed = inside(engine, user, like_dockers(tmp_path) if engine == "PODMAN" else [], script)
+    for text in (
+        "seccomp=unconfined",
+        "refused with 125",
+        "denied with 1",
+        "private",
+        "42",
+        "doctor gives 0",
+    ):
+        assert text in printed, printed
