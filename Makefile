@@ -13,7 +13,7 @@ export PROPTEST_RNG_SEED ?= 1
 PYTEST := FUMEHOOD_BINARY=$(CURDIR)/target/debug/fumehood $(VENV)/bin/pytest --quiet
 
 .PHONY: test test-rust test-python test-unprivileged test-load test-engines test-integrations test-install
-.PHONY: test-release fuzz surface lint format bench
+.PHONY: test-release test-readme fuzz surface lint format bench
 
 test: test-rust test-python test-unprivileged
 
@@ -65,6 +65,9 @@ test-install: $(VENV)/.ready
 test-release:
 	scripts/check-release
 	scripts/check-targets
+
+test-readme:
+	scripts/test-readme
 
 fuzz:
 	scripts/fuzz

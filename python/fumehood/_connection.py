@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 import subprocess
+import sys
 import threading
 import weakref
 from queue import SimpleQueue
@@ -200,10 +201,12 @@ def connect_to_new_keeper() -> Connection:
 
 def connect_to_keeper(id: str) -> Connection:
     # A socket's path may have only 107 bytes, and the state directory's can be longer.
-    folder = os.open(from_name(connect().helper.ask("sockets")), os.O_PATH)
+    path = from_name(connect().helper.ask("sockets"))
+    folder = os.open(path, os.O_RDONLY)
+    path = f"/proc/self/fd/{folder}" if sys.platform == "linux" else path
     connected = socket.socket(socket.AF_UNIX)
     try:
-        if not id.isalnum() or len(id) > 64 or connected.connect_ex(f"/proc/self/fd/{folder}/{id}"):
+        if not id.isalnum() or len(id) > 64 or connected.connect_ex(f"{path}/{id}"):
             connected.close()
             cause = "no detached sandbox has that id, or its time is up"
             raise SandboxClosedError(f"attach to {id!r}", cause, "`fumehood ls` lists them")

@@ -42,7 +42,7 @@ fn kill_at_each_stage(host: &Host, script: &str, check: impl Fn(&str)) {
         assert!(outcome.code != 125 || outcome.stderr.contains("  hint: "), "{stage}");
         noticed += usize::from(outcome.code != 0);
 
-        host.sh("fumehood run true && fumehood ls").ok();
+        host.sh("id=$(fumehood create) && fumehood rm $id").ok();
         let is_snapshot = |name: &str| name.starts_with("snap-");
         let mut left = host.leftovers();
         left.retain(|path| !path.file_name().unwrap().to_str().is_some_and(is_snapshot));

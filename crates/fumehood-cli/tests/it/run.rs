@@ -102,7 +102,7 @@ fn bad_input_is_125_with_a_cause_and_leaves_nothing() {
         ("run --config absent.toml -- true", "absent.toml"),
         ("run --workspace absent -- true", "it does not exist"),
         ("run --provider local --memory 1G -- true", "the local provider has no way to"),
-        ("run --isolation vm -- true", "\"namespaces\""),
+        ("run --isolation vm -- true", "namespaces or landlock"),
         ("python --python absent/python -c 1", "absent/python"),
         ("python absent.py", "absent.py"),
     ];

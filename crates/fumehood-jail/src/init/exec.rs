@@ -87,9 +87,8 @@ impl Forker {
         let (socket, theirs) = wire::pair().ok()?;
         let wait = || {
             let told = self
-                .solo
-                .close_others(&[theirs.as_raw_fd()])
-                .and_then(|()| self.confine(tag, false))
+                .confine(tag, false)
+                .and_then(|()| self.solo.close_others(&[theirs.as_raw_fd()]))
                 .and_then(|()| wire::receive::<Spawn>(&theirs));
             // `execute` closes the descriptors itself.
             let told = std::mem::ManuallyDrop::new(told);

@@ -28,8 +28,17 @@ impl Sockets {
         }
     }
 
+    /// Also removes the sockets of keepers that were killed.
     pub(super) fn listen(&self, id: &str) -> io::Result<UnixListener> {
-        // It gets its name once it listens, so that nobody takes it for one that was left behind.
+        let turn = File::open(&self.path)?;
+        turn.lock()?;
+        for name in self.ids()? {
+            let tried = std::os::unix::net::UnixStream::connect(self.short(&name));
+            if tried.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+                self.remove(&name);
+            }
+        }
+        // It gets its name once it listens, so that no client takes it for one that was left behind.
         let draft = self.short(&format!(".{id}"));
         let listener = UnixListener::bind(&draft)?;
         fs::set_permissions(&draft, Permissions::from_mode(0o600))?;

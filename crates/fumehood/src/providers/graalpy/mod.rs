@@ -34,7 +34,7 @@ pub(super) const GRAALPY: Provider = Provider {
 
 /// GraalPy cannot fork.
 static CONFINED: Provider = Provider {
-    isolation: NATIVE.isolation,
+    isolation: &["namespaces"],
     capabilities: NATIVE.capabilities.split_at(NATIVE.capabilities.len() - 1).0,
     ..GRAALPY
 };

@@ -30,7 +30,7 @@ use crate::{ByteSize, Enforced, Result, SandboxConfigData};
 
 pub(super) const NATIVE: Provider = Provider {
     name: "native",
-    isolation: &["namespaces"],
+    isolation: &["namespaces", "landlock"],
     capabilities: &[
         Capability::Isolation,
         Capability::Grants,

@@ -163,8 +163,7 @@ async fn a_flood_of_output_does_not_put_off_the_timeout() {
 async fn a_transcript_that_is_stuck_does_not_hold_up_the_time_limit() {
     let (release, released) = std::sync::mpsc::channel::<()>();
     let (released, sleeper) = (std::sync::Mutex::new(released), Sleeper::new());
-    let listener =
-        move |_: &str, line: &str| drop((line == "stuck").then(|| released.lock().unwrap().recv()));
+    let listener = move |_: &str, line: &str| _ = (line == "stuck").then(|| released.lock().unwrap().recv());
     let sandbox = with_x(config().on_transcript(listener)).await;
     let code = format!("print('stuck'); os.system('exec {sleeper}'); time.sleep(100)");
     let running = sandbox.cell(code).timeout(3 * SECOND).start().unwrap();

@@ -155,3 +155,11 @@ async fn the_end_removes_nothing_through_a_link_of_the_guests() {
     sandbox.destroy().await.unwrap();
     assert!(bystander.exists());
 }
+
+/// Its process is made ahead, so a fault there shows only if the command comes soon enough.
+#[tokio::test]
+async fn the_first_command_always_runs() {
+    for _ in 0..30 {
+        ok(&start(fenced().python(science())).await, "true").await;
+    }
+}
