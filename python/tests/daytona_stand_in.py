@@ -172,6 +172,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         server, box = self.server, self.server.boxes.get(id)
         if top != "toolbox" and self.bearer != KEY:
             raise Refusal(401, "UNAUTHORIZED", f"{self.bearer} is no key")
+        if (top, id) == ("sandboxes", "batch-wait"):
+            found = filter(None, map(server.boxes.get, self.query["ids"].split(",")))
+            return 200, {"sandboxes": [box.describe() for box in found]}
         if (self.command, top, id) == ("POST", "sandboxes", None):
             return self.create()
         if box is None:

@@ -157,7 +157,7 @@ def test_the_official_sdk_accepts_the_daytona_stand_in(cloud):
     cloud.frames_per_stream = 100
     with daytona.Daytona() as client:
         sandbox = client.v2.create(network_policy={"block_all": True})
-        assert sandbox.get_network_policy().applied.block_all
+        assert client.v2.get(sandbox.id).get_network_policy().applied.block_all
         assert sandbox.process.run("echo $((6 * 7))").stdout == "42\n"
         process = sandbox.process.start(argv=["cat"], stdin="open")
         process.write_stdin(b"hi")
