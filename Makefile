@@ -96,7 +96,8 @@ format: $(VENV)/.ready
 bench: $(VENV)/.ready
 	$(VENV)/bin/pip install --quiet --requirement bench/requirements.txt
 	cargo build --release --locked --package fumehood-cli --bin fumehood --package fumehood --example cycles
-	FUMEHOOD_BINARY=$(CURDIR)/target/release/fumehood PYTHONPATH=python $(VENV)/bin/python bench/run.py $(ROWS)
+	install target/release/fumehood target/release/fumehood-installed
+	FUMEHOOD_BINARY=$(CURDIR)/target/release/fumehood-installed PYTHONPATH=python $(VENV)/bin/python bench/run.py $(ROWS)
 
 $(VENV)/.ready: requirements-dev.txt scripts/system-packages scripts/test-programs
 	scripts/system-packages

@@ -1,6 +1,6 @@
 //! How a program that merely links this crate becomes the launcher: a constructor takes over before
 //! its `main` when the environment says so.
-#![expect(unsafe_code, reason = "this module and `sys` hold all of the project's unsafe code")]
+#![expect(unsafe_code, reason = "it runs before `main`, and edits the process's own arguments")]
 
 use std::ffi::{OsStr, c_void};
 use std::io;

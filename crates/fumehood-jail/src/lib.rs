@@ -20,6 +20,8 @@ mod init;
 mod launcher;
 pub mod ledger;
 pub mod plan;
+#[cfg(feature = "_pow")]
+mod pow;
 pub mod protocol;
 mod raw_path;
 pub mod seccomp;

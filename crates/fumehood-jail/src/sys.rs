@@ -1,5 +1,5 @@
 //! The system calls that rustix does not offer safely.
-#![expect(unsafe_code, reason = "this module and `entry` hold all of the project's unsafe code")]
+#![expect(unsafe_code, reason = "these calls have no safe wrapper")]
 
 use std::io;
 use std::marker::PhantomData;

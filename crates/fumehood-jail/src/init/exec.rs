@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::OnceLock;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, WaitOptions};
@@ -28,7 +29,7 @@ const CHANNEL: i32 = 3;
 /// What confines a command beyond what it inherits from init.
 #[derive(Default)]
 pub(super) struct Walls {
-    /// The usual filter, and the one for a command that may fork into a nested sandbox.
+    /// Where the usual filter does not do: the one for any command, and for one that may fork into a nested sandbox.
     pub(super) filters: [OnceCell<Filter>; 2],
     /// Whether any may.
     pub(super) forkable: bool,
@@ -46,10 +47,19 @@ pub(super) struct Walls {
 impl Walls {
     pub(super) fn filter(&self, forkable: bool) -> &Filter {
         let forkable = forkable && self.forkable;
+        if !(forkable || self.pinned || self.exposure.is_some()) {
+            return usual_filter();
+        }
         self.filters[usize::from(forkable)].get_or_init(|| {
             seccomp::filter(Options { pinned: self.pinned, forkable, exposure: self.exposure })
         })
     }
+}
+
+/// Init compiles it while it waits for its plan.
+pub(super) fn usual_filter() -> &'static Filter {
+    static USUAL: OnceLock<Filter> = OnceLock::new();
+    USUAL.get_or_init(|| seccomp::filter(Options::default()))
 }
 
 pub(super) struct Forker {

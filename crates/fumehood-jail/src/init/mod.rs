@@ -82,6 +82,9 @@ pub(crate) fn main(
     let begun = isolated.and_then(|()| {
         head_start.map(|(groundwork, user)| confine::move_in(groundwork.clone(), user)).transpose()
     });
+    if confined && rustix::io::ioctl_fionread(&launcher) == Ok(0) {
+        exec::usual_filter();
+    }
     let Ok((briefing, mut fds)) = wire::receive::<Briefing>(&launcher) else { return 125 };
     let Some(control) = fds.pop() else { return 125 };
     if briefing.plan.is_some() != confined {

@@ -58,7 +58,7 @@ impl Launcher {
             entry::forget_invocation(solo, TITLE, is_needed)
         };
         let process = solo.fork(|| become_launcher().map_or(125, |()| super::main(owner.as_ref())))?;
-        super::send_to_another_core(process);
+        super::on_another_core(process, || ());
         Ok(Self { process, socket })
     }
 

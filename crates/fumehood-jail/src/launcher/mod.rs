@@ -55,15 +55,17 @@ pub(crate) fn main(owner: &OsStr) -> i32 {
     }
 }
 
-/// Gets a new child running beside us. The scheduler often queues it behind us instead, though a core is
-/// idle, and then the work that was meant to overlap is done in turn.
-fn send_to_another_core(child: Pid) {
-    let Ok(allowed) = sched_getaffinity(None) else { return };
+/// Has a child run beside us, once `wake` has woken it. The scheduler often queues it behind us instead, though a
+/// core is idle, and then the work that was meant to overlap is done in turn.
+fn on_another_core<T>(child: Pid, wake: impl FnOnce() -> T) -> T {
+    let Ok(allowed) = sched_getaffinity(None) else { return wake() };
     let mut others = allowed;
     others.unset(sched_getcpu());
-    if sched_setaffinity(Some(child), &others).is_ok() {
+    let (is_moved, woken) = (sched_setaffinity(Some(child), &others).is_ok(), wake());
+    if is_moved {
         sched_setaffinity(Some(child), &allowed).ok();
     }
+    woken
 }
 
 /// A sandbox that the owner may not have cleaned up yet.

@@ -89,10 +89,8 @@ impl Newborn {
         trees: impl IntoIterator<Item = Result<(usize, OwnedFd)>>,
     ) -> Result<()> {
         let step = "brief the sandbox's first process";
-        wire::send(&self.socket, briefing, &[control.as_fd()]).step(step)?;
-        if briefing.plan.is_some() {
-            super::send_to_another_core(self.pid);
-        }
+        super::on_another_core(self.pid, || wire::send(&self.socket, briefing, &[control.as_fd()]))
+            .step(step)?;
         for tree in trees {
             let (index, tree) = tree?;
             wire::send(&self.socket, &Some(index), &[tree.as_fd()]).step(step)?;
