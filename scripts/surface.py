@@ -36,7 +36,7 @@ def rust() -> Iterator[str]:
             is_incidental = re.search(
                 r"\b(Freeze|\w*UnwindSafe|\w*Unpin|StructuralPartialEq) for|impl.* !", line
             )
-            if line.startswith("pub ") or (kind == "3" and not is_incidental):
+            if line.startswith("pub ") or (line.startswith("impl") and not is_incidental):
                 yield "    " * (int(kind) - 2) + line
 
 

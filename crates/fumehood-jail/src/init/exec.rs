@@ -10,7 +10,6 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::OnceLock;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, WaitOptions};
@@ -48,18 +47,12 @@ impl Walls {
     pub(super) fn filter(&self, forkable: bool) -> &Filter {
         let forkable = forkable && self.forkable;
         if !(forkable || self.pinned || self.exposure.is_some()) {
-            return usual_filter();
+            return seccomp::usual();
         }
         self.filters[usize::from(forkable)].get_or_init(|| {
             seccomp::filter(Options { pinned: self.pinned, forkable, exposure: self.exposure })
         })
     }
-}
-
-/// Init compiles it while it waits for its plan.
-pub(super) fn usual_filter() -> &'static Filter {
-    static USUAL: OnceLock<Filter> = OnceLock::new();
-    USUAL.get_or_init(|| seccomp::filter(Options::default()))
 }
 
 pub(super) struct Forker {

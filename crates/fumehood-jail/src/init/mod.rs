@@ -39,6 +39,7 @@ use self::watch::Watch;
 use crate::failure::{Context, Result};
 use crate::plan::{Bounds, Groundwork};
 use crate::protocol::{Ready, Report, Request, Unreadable};
+use crate::seccomp::Usual;
 use crate::sys::{self, Solo};
 use crate::tree::archive;
 use crate::{Cgroups, Plan, wire};
@@ -56,7 +57,7 @@ pub(crate) enum HostUser {
 
 /// The launcher's word that init's id maps are written. Carries the control socket. It is followed by one
 /// message for each detached mount, with that mount's index in the plan, then by `None`, and last by init's [`Cgroups`]
-/// with their `tasks` files.
+/// with their `tasks` files, and the usual filter.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Briefing {
     /// With neither of these, init only supervises.
@@ -82,9 +83,6 @@ pub(crate) fn main(
     let begun = isolated.and_then(|()| {
         head_start.map(|(groundwork, user)| confine::move_in(groundwork.clone(), user)).transpose()
     });
-    if confined && rustix::io::ioctl_fionread(&launcher) == Ok(0) {
-        exec::usual_filter();
-    }
     let Ok((briefing, mut fds)) = wire::receive::<Briefing>(&launcher) else { return 125 };
     let Some(control) = fds.pop() else { return 125 };
     if briefing.plan.is_some() != confined {
@@ -157,7 +155,9 @@ impl Init {
         let finish =
             |(root, (plan, _)): (_, &(Plan, _))| root::finish(root, plan, trees, &mut Unreadable::default());
         let built = root.and_then(|root| root.zip(briefing.plan.as_ref()).map(finish).transpose());
-        let (cgroups, doors) = wire::receive::<Cgroups>(&launcher).step("hear from the launcher")?;
+        let ((cgroups, filter), doors) =
+            wire::receive::<(Cgroups, Usual)>(&launcher).step("hear from the launcher")?;
+        filter.adopt();
         let tags = built.and_then(|_| Tags::draw().step("tag the sandbox's processes"))?;
         if let Some((plan, user)) = &briefing.plan {
             return confine::lock(solo, tags, plan, *user, &cgroups, doors);

@@ -12,6 +12,7 @@ use crate::failure::{Context, Result, Stage};
 use crate::init::{self, Briefing};
 use crate::plan::Groundwork;
 use crate::protocol::Launched;
+use crate::seccomp::Usual;
 use crate::sys::Solo;
 use crate::{Cgroups, wire};
 
@@ -105,7 +106,8 @@ impl Newborn {
         let pidfd = self.pidfd.try_clone().step("watch the sandbox's first process")?;
         wire::send(control, &Launched::Ok(cgroups.clone()), &[pidfd.as_fd()]).step("answer the owner")?;
         let doors: Vec<_> = doors.iter().map(AsFd::as_fd).collect();
-        wire::send(&self.socket, &cgroups, &doors).step("release the sandbox's first process")?;
+        wire::send(&self.socket, &(cgroups, Usual::compile()), &doors)
+            .step("release the sandbox's first process")?;
         self.released = true;
         Ok(Released { pidfd, _mounts: self.mounts.take() })
     }

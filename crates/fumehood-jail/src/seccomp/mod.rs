@@ -8,6 +8,7 @@ mod exposed;
 mod table;
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use libc::{
     BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter,
@@ -36,6 +37,29 @@ pub(crate) struct Exposure {
     pub(crate) init: u32,
     /// Whether this kernel's Landlock leaves truncation open.
     pub(crate) truncation: bool,
+}
+
+static USUAL: OnceLock<Filter> = OnceLock::new();
+
+/// The filter for the default options.
+pub(crate) fn usual() -> &'static Filter {
+    USUAL.get_or_init(|| filter(Options::default()))
+}
+
+/// That filter on its way to init from the launcher, which has time to compile it while init builds the root.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(crate) struct Usual(Vec<(u16, u8, u8, u32)>);
+
+impl Usual {
+    pub(crate) fn compile() -> Self {
+        Self(usual().iter().map(|it| (it.code, it.jt, it.jf, it.k)).collect())
+    }
+
+    pub(crate) fn adopt(self) {
+        USUAL.get_or_init(|| {
+            self.0.into_iter().map(|(code, jt, jf, k)| sock_filter { code, jt, jf, k }).collect()
+        });
+    }
 }
 
 /// What the filter refuses, and why.
