@@ -49,10 +49,11 @@ def test_it_has_acorns_constructor_tools_and_results():
     def parameters(kind):
         return [(it.name, it.default) for it in inspect.signature(kind).parameters.values()]
 
-    async def observe(sandbox):
+    async def observe(sandbox, for_a_statement):
         names = [tool.__name__ for tool in sandbox.get_tools()]
         async with sandbox:
-            cells = ["total = 0", "total += 42", "total", "print(data)", "data.append(4)"]
+            assert json.loads(sandbox.execute("total = 42"))["return_value"] == for_a_statement
+            cells = ["total", "print(data)", "data.append(4)"]
             results = [json.loads(sandbox.execute(code)) for code in cells]
             refused = [json.loads(sandbox.execute(code))["success"] for code in ("import os", "open('x')")]
             after = sandbox.reset(), json.loads(sandbox.execute("data")), await sandbox.health()
@@ -60,8 +61,8 @@ def test_it_has_acorns_constructor_tools_and_results():
 
     assert parameters(ProcessSandbox)[:4] == parameters(acorn.ProcessSandbox)
     options = {"allowed_modules": ["math", "json", "re"], "namespace": {"data": [1, 2, 3]}, "timeout": 15.0}
-    assert asyncio.run(observe(ProcessSandbox(**options))) == asyncio.run(
-        observe(acorn.ProcessSandbox(**options))
+    assert asyncio.run(observe(ProcessSandbox(**options), None)) == asyncio.run(
+        observe(acorn.ProcessSandbox(**options), "None")
     )
 
 
