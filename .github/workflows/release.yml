@@ -28,7 +28,7 @@ jobs:
           target: ${{ matrix.target }}
           manylinux: "2_28"
           rust-toolchain: "1.95"
-          args: --release --out wheels
+          args: --locked --release --out wheels
       - name: Try the wheel, and pack the binary that is in it
         run: |
           python3 -m venv env
