@@ -63,8 +63,8 @@ test-install: $(VENV)/.ready
 
 # What a release needs besides: crates that package, licences, the workflow, and the other targets.
 test-release:
-	scripts/check-release
-	scripts/check-targets
+	scripts/check-release $(if $(SHORT),--short)
+	scripts/check-targets $(if $(SHORT),--short)
 
 test-readme:
 	scripts/test-readme
