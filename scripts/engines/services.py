@@ -25,7 +25,7 @@ def start(name: str, *command: object, env: dict[str, str] | None = None) -> Non
     """It ends with the PID namespace."""
     with open(LOGS / f"{name}.log", "w") as log:
         _started[name] = subprocess.Popen(
-            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env
+            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, cwd=DATA
         )
 
 

@@ -32,16 +32,22 @@ def inside(engine, user, security, script):
         "NetworkMode": "none",
         "SecurityOpt": security,
     }
-    request = {"Image": IMAGE, "Cmd": ["bash", "-c", script], "User": user, "Env": ["HOME=/tmp"], "Tty": True}
+    request = {
+        "Image": IMAGE,
+        "Entrypoint": ["bash", "-c", script],
+        "User": user,
+        "Env": ["HOME=/tmp"],
+        "Tty": True,
+    }
     transport = httpx.HTTPTransport(uds=host.removeprefix("unix://"))
     with httpx.Client(transport=transport, base_url="http://engine/containers", timeout=120) as client:
         id = client.post("/create", json={**request, "HostConfig": settings}).raise_for_status().json()["Id"]
         try:
             client.post(f"/{id}/start").raise_for_status()
-            client.post(f"/{id}/wait")
-            return client.get(f"/{id}/logs?stdout=1").text
+            client.post(f"/{id}/wait").raise_for_status()
+            return client.get(f"/{id}/logs", params={"stdout": 1}).raise_for_status().text
         finally:
-            client.delete(f"/{id}?force=1")
+            client.delete(f"/{id}", params={"force": 1})
 
 
 @pytest.mark.parametrize("user", ["0", "1000"])

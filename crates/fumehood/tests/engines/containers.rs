@@ -63,7 +63,8 @@ async fn a_standby_takes_over(settings: Settings) {
     let sandbox = start(settings()).await;
     value(&sandbox, "x = 6").await;
     for _twice in 0..2 {
-        let stuck = sandbox.cell("x = 0; sum(range(10**11))").timeout(SECOND).run().await.unwrap();
+        // The standby must have been forked by then, which on a busy gVisor takes seconds.
+        let stuck = sandbox.cell("x = 0; sum(range(10**11))").timeout(8 * SECOND).run().await.unwrap();
         assert_eq!((stuck.limit, stuck.state), (Some(Limit::Timeout), Some(State::RolledBack)));
     }
     assert_eq!(value(&sandbox, "x * 7").await, "42");
