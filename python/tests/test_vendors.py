@@ -142,6 +142,21 @@ def test_e2b_bounds_the_session_and_each_execution(tap):
         assert sandbox.enforced["network"] == "none"
 
 
+def test_a_guest_that_forges_its_agents_frames_gains_no_time(tap):
+    forger = """if True:
+        import os, signal, struct, time
+        stream = os.open(f"/proc/{os.getppid()}/fd/1", os.O_WRONLY)
+        os.kill(os.getppid(), signal.SIGSTOP)
+        for data in [b"."] * 60 + [b"!"]:
+            time.sleep(1)
+            os.write(stream, b"".join(struct.pack("<IIBI", 0, lane, 1, 1) + data for lane in range(1, 30)))
+    """
+    with Sandbox(provider="e2b") as sandbox:
+        result = sandbox.run(["python", "-c", forger], timeout=2)
+    assert result.limit == "timeout" and set(result.stdout) == {"."}
+    assert "the sandbox was ended" in result.warnings[0] and tap.left() == []
+
+
 @pytest.fixture
 def cloud(monkeypatch):
     with running(StandIn(token_uses=4, frames_per_stream=3, fails_every=9)) as server:

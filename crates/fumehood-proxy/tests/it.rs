@@ -28,6 +28,7 @@ impl Network for World {
             "mapped" => "::ffff:169.254.169.254",
             "inner" | "corporate" => "10.0.0.1",
             "unknown" => return Err(io::ErrorKind::NotFound.into()),
+            "silent" => std::future::pending().await,
             _ => "11.0.0.1",
         };
         Ok(addresses.split(' ').map(|address| address.parse().unwrap()).collect())
@@ -232,4 +233,15 @@ async fn heads_and_connections_are_bounded() {
     assert!(tokio::time::timeout(std::time::Duration::from_millis(200), waiting.read_u8()).await.is_err());
     open.pop();
     assert!(head(&mut waiting).await.contains(" 200 "));
+}
+
+#[tokio::test]
+async fn lookups_are_bounded_though_the_guest_hangs_up() {
+    let rig = Rig::new(&["silent.test"], "").await;
+    for _ in 0..40 {
+        let _abandoned = rig.send("CONNECT silent.test:1 HTTP/1.1\r\n\r\n").await;
+        // By the time that a later request is answered, this one has been read.
+        assert!(rig.get("http://other.test/", "").await.contains(" 403 "));
+    }
+    assert_eq!(rig.events(), ["resolve silent.test"; 16]);
 }

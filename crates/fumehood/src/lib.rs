@@ -95,7 +95,7 @@ pub const DECODERS: &[(&str, fn(&[u8]))] = &[
     ("runner", interpreter::frames::fuzz),
     ("output", capture::fuzz),
     ("tool-arguments", host_tools::arguments::fuzz),
-    ("settings", config::data::fuzz),
+    ("settings", config::validate::fuzz),
     ("agent", providers::remote::link::fuzz),
     ("e2b", providers::e2b::fuzz),
     ("daytona", providers::daytona::fuzz),

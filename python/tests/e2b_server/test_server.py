@@ -121,6 +121,27 @@ def test_a_guests_port_is_reached_by_its_host_name(serve):
         assert visitor.recv(9) == b"PING"
 
 
+def test_a_sandbox_has_a_bounded_number_of_upgraded_connections(serve):
+    server, box = serve(), Sandbox.create()
+    box.files.write(
+        "hold.py",
+        "import socket\nserver, held = socket.create_server(('', 8100)), []\nprint(flush=True)\n"
+        "for _ in range(257):\n    held.append(server.accept()[0]); held[-1].recv(999)\n"
+        "    held[-1].send(b'HTTP/1.1 101 OK\\r\\nUpgrade: echo\\r\\nConnection: upgrade\\r\\n\\r\\n')\n"
+        "held[0].recv(1)",
+    )
+    next(iter(box.commands.run("python hold.py", background=True)))
+    address = "127.0.0.1", httpx.URL(server.variables["E2B_API_URL"]).port
+    head = f"GET / HTTP/1.1\r\nHost: {box.get_host(8100)}\r\nUpgrade: echo\r\nConnection: upgrade\r\n\r\n"
+    statuses = []
+    with contextlib.ExitStack() as visitors:
+        for _ in range(257):
+            visitor = visitors.enter_context(socket.create_connection(address, 20))
+            visitor.sendall(head.encode())
+            statuses.append(visitor.recv(999).split()[1])
+    assert statuses == [b"101"] * 256 + [b"429"]
+
+
 def test_limits_refuse_at_once_and_a_repeat_makes_nothing_new(serve):
     server = serve("--max-sandboxes", "2")
 

@@ -12,7 +12,6 @@ use super::failure::{Failure, Result};
 /// What the SDKs ask for when they are given no template.
 const USUAL: [&str; 2] = ["base", "code-interpreter-v1"];
 const EVERYWHERE: [&str; 2] = ["0.0.0.0/0", "::/0"];
-const DEFAULT_MEMORY: ByteSize = ByteSize::mib(2048);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -86,7 +85,7 @@ impl Wishes {
             return Err(Failure::lacking(if is_set(&self.iam) { "workload identity" } else { "volumes" }));
         }
         if let Some(memory) = self.memory_mb.map(ByteSize::mib) {
-            let is_within = memory <= policy.data().memory().unwrap_or(DEFAULT_MEMORY);
+            let is_within = memory <= policy.data().memory_limit();
             policy = is_within
                 .then_some(policy.memory(memory))
                 .ok_or_else(|| beyond(format_args!("{memory} of memory")))?;

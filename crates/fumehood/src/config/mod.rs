@@ -1,7 +1,8 @@
 //! Settings, and the builder that gathers them.
 
-pub(crate) mod data;
+mod data;
 mod file;
+pub(crate) mod validate;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -9,8 +10,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-pub(crate) use self::data::{DEFAULT_MEMORY, Top, TopLevel, check_variable};
+pub(crate) use self::data::{DEFAULT_MEMORY, Top, TopLevel};
 pub use self::data::{ForwardEnv, SandboxConfigData};
+pub(crate) use self::validate::check_variable;
 use crate::network::SecretSetting;
 use crate::transcript::Listener;
 use crate::{

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use fumehood_jail::plan::{Access, Bounds, Fence, Node};
 use fumehood_jail::protocol::Part;
 
-use super::super::supervised::{Lease, Setup, Supervised};
+use super::super::supervised::{self, Lease, Setup, Supervised};
 use super::super::{Capability, Provider, Started, describe_env, options};
 use super::survey::{Survey, Workspace};
-use super::{NATIVE, environment, plan, remedies};
+use super::{NATIVE, environment, plan};
 use crate::backend::{Environment, Facts, Runner};
 use crate::discover::Python;
 use crate::{ByteSize, Enforced, Error, Result, SandboxConfigData, files};
@@ -185,7 +185,7 @@ fn enforced(config: &SandboxConfigData, survey: &Survey, backend: &Supervised, a
     let hint = "allow user namespaces, as `fumehood doctor` explains, and leave isolation out";
     dropped(survey, abi).for_each(|(name, cause)| enforced.fall_short(name, cause, hint));
     if !(cgroups.limit_memory() && cgroups.limit_processes()) {
-        remedies::polled(&mut enforced, cgroups);
+        supervised::polled(&mut enforced, cgroups);
     }
     enforced
 }

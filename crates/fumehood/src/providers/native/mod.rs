@@ -9,7 +9,6 @@ mod fenced;
 mod git;
 mod layer;
 mod plan;
-mod remedies;
 mod survey;
 mod system;
 
@@ -20,7 +19,6 @@ use fumehood_jail::protocol::{Part, Report};
 use fumehood_jail::{Cgroups, Plan};
 
 pub(super) use self::family::nest;
-pub(super) use self::remedies::explain;
 use self::survey::{Survey, Workspace};
 use super::supervised::{self, Lease, Setup, Supervised};
 use super::{Capability, Provider, Started, describe_env};
@@ -138,7 +136,7 @@ fn enforced(config: &SandboxConfigData, cgroups: &Cgroups, report: &Report) -> E
     }
     if !cgroups.limit_memory() {
         enforced.set("memory", "polled");
-        remedies::polled(&mut enforced, cgroups);
+        supervised::polled(&mut enforced, cgroups);
     }
     match report.landlock {
         Some(abi) => enforced.set("landlock", &format!("v{abi}")),

@@ -14,9 +14,9 @@ use fumehood_jail::{Cgroups, Plan, wire};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
+use super::remedies::explain;
 use super::socket::{self, Socket};
 use super::{Lease, with_launcher};
-use crate::providers::native::explain;
 use crate::{Error, Result};
 
 const PATIENCE: Duration = Duration::from_secs(30);

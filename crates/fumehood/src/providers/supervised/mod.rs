@@ -5,6 +5,7 @@ mod files;
 mod init;
 mod lease;
 mod process;
+mod remedies;
 mod socket;
 
 use std::io;
@@ -25,6 +26,7 @@ pub(super) use self::copies::left_out;
 use self::init::Init;
 pub(super) use self::lease::Lease;
 use self::process::NewJob;
+pub(super) use self::remedies::polled;
 use self::socket::Socket;
 use crate::backend::{Backend, Copies, Files, Pressure, Process, Spec};
 use crate::runtime::lock;

@@ -9,7 +9,7 @@ const CGROUP: &str =
 
 const WEAKER: &str = "or accept the weaker isolation = \"landlock\" (FUMEHOOD_ISOLATION=landlock), which docs/hosts.md describes";
 
-pub(in super::super) fn explain(Failure { stage, step, cause, errno }: Failure) -> Error {
+pub(super) fn explain(Failure { stage, step, cause, errno }: Failure) -> Error {
     let setting = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
     match stage {
         Stage::Namespaces => {
@@ -49,7 +49,8 @@ pub(in super::super) fn explain(Failure { stage, step, cause, errno }: Failure) 
     }
 }
 
-pub(super) fn polled(enforced: &mut Enforced, cgroups: &Cgroups) {
+/// Reports that memory has no cgroup.
+pub(in super::super) fn polled(enforced: &mut Enforced, cgroups: &Cgroups) {
     let why = cgroups.shortfall.as_deref().unwrap_or("there is no cgroup");
     let cause = format!(
         "{why}, so a fast guest can overshoot briefly, and memory that the kernel holds for it may go uncounted"

@@ -1,0 +1,119 @@
+//! Refuses the settings that no provider could carry out.
+
+use super::{ForwardEnv, SandboxConfigData};
+use crate::{ByteSize, Error, Result};
+
+impl SandboxConfigData {
+    pub(super) fn validate(&self) -> Result<()> {
+        let sizes =
+            [("memory", self.memory, ByteSize::mib(8)), ("max_disk", self.max_disk, ByteSize::new(64 << 10))];
+        for (name, size, least) in sizes {
+            if let Some(size) = size.filter(|size| *size < least) {
+                let hint = format!("give at least {least}; a number without a unit is bytes");
+                return Err(Error::config(
+                    format_args!("set {name} to {size}"),
+                    "nothing can run in so little",
+                    hint,
+                ));
+            }
+        }
+        let refuse = |step: String, cause: &str, hint: &str| Err(Error::config(step, cause, hint));
+        if let Some((name, cause)) = &self.bad_option {
+            return refuse(
+                format!("set the option {name}"),
+                cause,
+                "give UTF-8 text, a number, a list or a map",
+            );
+        }
+        if let Some(cpus) = self.cpus.filter(|cpus| !(0.01..=65536.0).contains(cpus)) {
+            return refuse(
+                format!("set cpus to {cpus}"),
+                "it is out of range",
+                "give a number of cores, 0.01 or more",
+            );
+        }
+        if let Some(count) = self.max_processes.filter(|count| !(1..=4_000_000).contains(count)) {
+            return refuse(
+                format!("set max_processes to {count}"),
+                "it is out of range",
+                "give 1 to 4000000",
+            );
+        }
+        if self.max_output() > ByteSize::mib(1024) {
+            let step = format!("set max_output to {}", self.max_output());
+            return refuse(
+                step,
+                "a result holds at most 1G of each stream",
+                "stream the output, or write it to a file",
+            );
+        }
+        if let Some(id) = &self.attach {
+            let step = format!("attach to {id:?}");
+            if crate::Provider::of_sandbox(id).is_none_or(|provider| provider.name() != self.provider()) {
+                return refuse(
+                    step,
+                    "it is not the id of a container or a Pod of this provider's",
+                    "give what `id` returned",
+                );
+            }
+            if self.snapshot.is_some() {
+                return refuse(step, "a snapshot is only for a new sandbox", "leave one of them out");
+            }
+        }
+        if self.workspace.is_some() && self.workspace_parent.is_some() {
+            let cause = "workspace_parent is only for a generated workspace";
+            return refuse("set both workspace and workspace_parent".into(), cause, "leave one of them out");
+        }
+        if let Some(package) =
+            self.packages.iter().find(|package| !package.trim().starts_with(char::is_alphanumeric))
+        {
+            let hint = "give a name from the package index, such as pandas or pandas>=2";
+            return refuse(format!("install {package:?}"), "it is not a requirement", hint);
+        }
+        let is_word =
+            |word: &str| !word.is_empty() && word.chars().all(|it| it.is_alphanumeric() || it == '_');
+        if let Some(name) = self.preload.iter().find(|name| !name.split('.').all(is_word)) {
+            let hint = "give it as `import` takes it, such as sklearn or matplotlib.pyplot";
+            return refuse(format!("preload {name:?}"), "it is not the name of a module", hint);
+        }
+        for name in self.secrets() {
+            check_variable(name.as_bytes(), b"")?;
+            if self.env.contains_key(name) {
+                return refuse(
+                    format!("use the secret {name}"),
+                    "env sets the same variable",
+                    "take it out of env",
+                );
+            }
+        }
+        if let Some(ForwardEnv::Names(names)) = &self.forward_env {
+            names.iter().try_for_each(|name| check_variable(name.as_bytes(), b""))?;
+        }
+        self.env.iter().try_for_each(|(name, value)| check_variable(name.as_bytes(), value.as_bytes()))
+    }
+}
+
+/// Refuses what cannot be an environment variable.
+pub(crate) fn check_variable(name: &[u8], value: &[u8]) -> Result<()> {
+    let cause = match name {
+        [] => "its name is empty",
+        _ if name.contains(&b'=') => "its name has an equals sign",
+        _ if name.contains(&0) || value.contains(&0) => "it has a NUL byte",
+        _ => return Ok(()),
+    };
+    let step = format!("set the variable {:?}", String::from_utf8_lossy(name));
+    Err(Error::config(step, cause, "give a name such as API_URL, and its value as text"))
+}
+
+#[cfg(feature = "_fuzz")]
+pub(crate) fn fuzz(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    if let Ok(size) = text.parse::<ByteSize>() {
+        assert_eq!(size.to_string().parse().ok(), Some(size));
+    }
+    if let Ok(host) = text.parse::<crate::HostPattern>() {
+        assert_eq!(host.to_string().parse().ok(), Some(host));
+    }
+    text.parse::<crate::TimeLimit>().ok();
+    serde_json::from_str::<SandboxConfigData>(&text).map(|data| data.validate()).ok();
+}
