@@ -19,6 +19,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use fumehood::TimeLimit;
+use tokio::runtime::Builder as Runtime;
 
 use crate::policy::Policy;
 
@@ -92,33 +93,23 @@ fn main() -> ExitCode {
             | Action::Detached(detached::Action::Exec(detached::exec::Arguments { json: true, .. }))
             | Action::Python(python::Arguments { json: true, .. })
     );
-    let mut runtime = match action {
-        #[cfg(target_os = "linux")]
-        Action::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
-        _ => tokio::runtime::Builder::new_current_thread(),
-    };
-    let outcome = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(act(action));
-        // A read of standard input may still be waiting.
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome = act(action);
     fumehood::end_templates();
     ExitCode::from(outcome.unwrap_or_else(|error| report::failure(&error, json)))
 }
 
-async fn act(action: Action) -> Result<u8> {
+fn act(action: Action) -> Result<u8> {
     match action {
-        Action::Run { json, command, policy } => run(&policy, &command, json).await,
-        Action::Shell(policy) => run(&policy, &["bash".into()], false).await,
-        Action::Python(arguments) => python::run(arguments).await,
-        Action::Detached(action) => detached::act(action).await,
-        Action::Mcp(policy) => mcp::run(&policy).await,
+        Action::Run { json, command, policy } => run(&policy, &command, json),
+        Action::Shell(policy) => run(&policy, &["bash".into()], false),
+        Action::Python(arguments) => block_on(|| python::run(arguments)),
+        Action::Detached(action) => block_on(|| detached::act(action)),
+        Action::Mcp(policy) => block_on(|| mcp::run(&policy)),
         #[cfg(target_os = "linux")]
-        Action::Serve(arguments) => serve::run(arguments).await,
-        Action::Rpc => Ok(fumehood_server::rpc::serve_parent().await.map(|()| 0)?),
+        Action::Serve(arguments) => block_in(Runtime::new_multi_thread(), || serve::run(arguments)),
+        Action::Rpc => block_on(async || Ok(fumehood_server::rpc::serve_parent().await.map(|()| 0)?)),
         Action::Doctor { fix: true, .. } => apparmor::fix(),
-        Action::Doctor { json, .. } => doctor::run(json).await,
+        Action::Doctor { json, .. } => block_on(|| doctor::run(json)),
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fumehood", &mut script);
@@ -127,14 +118,31 @@ async fn act(action: Action) -> Result<u8> {
     }
 }
 
-async fn run(policy: &Policy, command: &[OsString], json: bool) -> Result<u8> {
-    let Some(sandbox) = policy.start(policy.builder()?.default_timeout(TimeLimit::NONE), json).await? else {
-        return Ok(0);
+fn block_on<F: Future<Output = Result<u8>>>(work: impl FnOnce() -> F) -> Result<u8> {
+    block_in(Runtime::new_current_thread(), work)
+}
+
+/// The future is made in a frame of its own. In the caller's, every action would fault in the stack that the largest needs.
+#[inline(never)]
+fn block_in<F: Future<Output = Result<u8>>>(mut runtime: Runtime, work: impl FnOnce() -> F) -> Result<u8> {
+    let runtime = runtime.enable_all().build()?;
+    let outcome = runtime.block_on(work());
+    // A read of standard input may still be waiting.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn run(policy: &Policy, command: &[OsString], json: bool) -> Result<u8> {
+    let builder = policy.builder()?.default_timeout(TimeLimit::NONE);
+    let is_native = builder.data().provider() == "native";
+    let work = async || {
+        let Some(sandbox) = policy.start(builder, json).await? else { return Ok(0) };
+        let program = command.first().and_then(|program| program.to_str());
+        let program = program.ok_or_else(|| {
+            report::problem("run that program", "its name is not UTF-8", "start it through `env`")
+        })?;
+        let code = foreground::run(&sandbox, sandbox.command(program).args(&command[1..]), json).await?;
+        foreground::end(sandbox).await.map(|()| code)
     };
-    let program = command.first().and_then(|program| program.to_str());
-    let program = program.ok_or_else(|| {
-        report::problem("run that program", "its name is not UTF-8", "start it through `env`")
-    })?;
-    let code = foreground::run(&sandbox, sandbox.command(program).args(&command[1..]), json).await?;
-    foreground::end(sandbox).await.map(|()| code)
+    if is_native { fumehood::run_alone(Box::pin(work()))? } else { block_on(work) }
 }

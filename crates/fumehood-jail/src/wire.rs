@@ -13,7 +13,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg, sendmsg, socketpair,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -61,7 +61,9 @@ fn send_packet(socket: impl AsFd, parts: &[IoSlice<'_>], fds: &[BorrowedFd<'_>])
 
 /// Receives one message. A closed socket gives [`io::ErrorKind::UnexpectedEof`].
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<(T, Vec<OwnedFd>)> {
-    let mut packet = [0; PACKET + 1];
+    // Most are short, and in a process that has just forked, each page of a buffer costs a fault.
+    let (_, length) = retry_on_intr(|| recv(&socket, &mut [0; 0], RecvFlags::PEEK | RecvFlags::TRUNC))?;
+    let mut packet = vec![0; length.min(PACKET + 1)];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let got = retry_on_intr(|| {

@@ -57,6 +57,25 @@ fn a_timeout_is_124_and_names_its_flag() {
 }
 
 #[test]
+fn endless_output_does_not_put_off_a_timeout() {
+    for rest in ["yes >/dev/null", "--json yes >/dev/null", "yes | cat >/dev/null"] {
+        let script = format!("set -o pipefail; timeout -s KILL 30 fumehood run --timeout 300ms {rest}");
+        assert_eq!(Host::new().sh(&script).code, 124, "{rest}");
+    }
+}
+
+#[test]
+fn a_capped_workspace_is_kept_whether_or_not_the_command_starts() {
+    for (command, code, files) in [("touch made", 0, 1), ("$'\\xff'", 125, 0)] {
+        let host = Host::new();
+        let script = format!("timeout -s KILL 30 fumehood run --keep-workspace --max-disk 8M -- {command}");
+        assert_eq!(host.sh(&script).code, code, "{command}");
+        let [kept] = &host.leftovers()[..] else { panic!("{:?}", host.leftovers()) };
+        assert_eq!(std::fs::read_dir(kept).unwrap().count(), files);
+    }
+}
+
+#[test]
 fn json_has_every_field() {
     let outcome = Host::new().sh("fumehood run --json --max-output 4 -- sh -c 'echo abcdef; exit 3'");
     let mut result = outcome.json();
