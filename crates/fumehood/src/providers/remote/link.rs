@@ -97,8 +97,16 @@ type Outgoing = (u32, Kind, Bytes);
 
 pub(super) struct Link {
     outbox: mpsc::UnboundedSender<Outgoing>,
-    /// With the last number given out.
-    lanes: Mutex<Result<(u32, HashMap<u32, Shared>)>>,
+    lanes: Mutex<Lanes>,
+}
+
+#[derive(Default)]
+struct Lanes {
+    /// The last number given out.
+    last: u32,
+    open: HashMap<u32, Shared>,
+    /// Why no more can be opened.
+    failure: Option<Error>,
 }
 
 impl Link {
@@ -106,7 +114,7 @@ impl Link {
     pub(super) fn new(first: Bytes, transport: Transport) -> (Arc<Self>, impl Future<Output = String>) {
         let (outbox, queue) = mpsc::unbounded_channel();
         outbox.send((0, Kind::Data, first)).ok();
-        let link = Arc::new(Self { outbox, lanes: Mutex::new(Ok(Default::default())) });
+        let link = Arc::new(Self { outbox, lanes: Mutex::default() });
         (link.clone(), carry(Arc::downgrade(&link), queue, transport))
     }
 
@@ -115,8 +123,8 @@ impl Link {
     }
 
     pub(super) fn open(&self, slack: usize) -> Result<(u32, Shared)> {
-        let mut lanes = lock(&self.lanes);
-        let (last, open) = lanes.as_mut().map_err(|error| error.clone())?;
+        let Lanes { last, open, failure } = &mut *lock(&self.lanes);
+        failure.clone().map_or(Ok(()), Err)?;
         *last = last.checked_add(1).ok_or_else(|| Error::closed("make another call"))?;
         let traffic = Arc::new(Mutex::new(Traffic { slack, ..Traffic::default() }));
         open.insert(*last, traffic.clone());
@@ -124,30 +132,25 @@ impl Link {
     }
 
     pub(super) fn close(&self, lane: u32) {
-        if lock(&self.lanes).as_mut().is_ok_and(|(_, open)| open.remove(&lane).is_some()) {
+        if lock(&self.lanes).open.remove(&lane).is_some() {
             self.send(lane, Kind::Drop, Bytes::new());
         }
     }
 
     /// Fails every lane, and all later ones. The first cause stays.
     pub(super) fn fail(&self, error: &Error) {
-        let mut lanes = lock(&self.lanes);
-        if let Ok((_, open)) = &*lanes {
-            open.values().for_each(|traffic| lock(traffic).fail(error));
-            *lanes = Err(error.clone());
-        }
+        self.fail_others(None, error);
     }
 
-    /// Fails the lanes that are open now, but for one.
+    /// Likewise, but `spare` goes on until the next failure.
     pub(super) fn fail_others(&self, spare: Option<u32>, error: &Error) {
-        if let Ok((_, open)) = &mut *lock(&self.lanes) {
-            open.extract_if(|lane, _| Some(*lane) != spare)
-                .for_each(|(_, traffic)| lock(&traffic).fail(error));
-        }
+        let Lanes { open, failure, .. } = &mut *lock(&self.lanes);
+        let error = failure.get_or_insert_with(|| error.clone());
+        open.extract_if(|lane, _| Some(*lane) != spare).for_each(|(_, traffic)| lock(&traffic).fail(error));
     }
 
     fn find(&self, lane: u32) -> Option<Shared> {
-        lock(&self.lanes).as_ref().ok()?.1.get(&lane).cloned()
+        lock(&self.lanes).open.get(&lane).cloned()
     }
 
     fn deliver(&self, lane: u32, kind: Kind, payload: Bytes) -> Result<(), &'static str> {
@@ -314,6 +317,20 @@ mod tests {
         lock(&traffic).unacknowledged = WINDOW;
         link.deliver(lane, Kind::Credit, Bytes::from_static(&[255; 4])).unwrap();
         assert_eq!(lock(&traffic).unacknowledged, WINDOW);
+    }
+
+    #[tokio::test]
+    async fn a_link_that_we_end_says_so_however_its_agent_then_goes() {
+        let output = futures_util::stream::pending().boxed();
+        let (link, _idle) = Link::new(Bytes::new(), Transport { input: Box::new(tokio::io::sink()), output });
+        let (last_call, traffic) = link.open(0).unwrap();
+        link.fail_others(Some(last_call), &Error::closed("use it"));
+        assert!(lock(&traffic).failure.is_none() && link.open(0).is_err());
+
+        link.fail(&Error::provider("reach it", "its agent has ended"));
+        for failure in [lock(&traffic).failure.clone(), link.open(0).err()] {
+            assert_eq!(failure.unwrap().kind(), crate::ErrorKind::Closed);
+        }
     }
 
     proptest! {
