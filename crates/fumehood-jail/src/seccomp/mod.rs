@@ -7,7 +7,7 @@
 mod exposed;
 mod table;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
 use libc::{
@@ -64,10 +64,9 @@ impl Usual {
 
 /// What the filter refuses, and why.
 pub fn refusals() -> Vec<&'static str> {
-    let mut reasons: Vec<_> =
-        table::refusals(Options::default()).iter().map(|refusal| refusal.reason).collect();
-    reasons.dedup();
-    reasons
+    let mut seen = BTreeSet::new();
+    let reasons = table::refusals(Options::default()).into_iter().map(|refusal| refusal.reason);
+    reasons.filter(|reason| seen.insert(*reason)).collect()
 }
 
 /// Offsets in `seccomp_data`. An argument's low half comes first on both supported architectures.
