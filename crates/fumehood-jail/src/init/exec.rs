@@ -17,6 +17,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 
 use super::processes;
+use super::victim::{self, OwnScore};
 use crate::failure::{Context, Result, Stage};
 use crate::protocol::{Spawn, Streams};
 use crate::seccomp::{self, Exposure, Filter, Options};
@@ -60,13 +61,6 @@ pub(super) struct Forker {
     pub(super) walls: Option<Walls>,
 }
 
-/// Takes a child that has stopped for us, and lets it go on as the out-of-memory killer's first choice, so
-/// that init never is. Until it executes a program its files in `/proc` are root's, so this is the first chance.
-pub(super) fn send_off(pid: Pid, signal: i32) {
-    std::fs::write(format!("/proc/{}/oom_score_adj", pid.as_raw_nonzero()), "1000").ok();
-    sys::release(pid, if signal == libc::SIGTRAP { 0 } else { signal }).ok();
-}
-
 /// A process that has been forked and confined ahead of need, and waits to be told what to execute.
 pub(super) struct Understudy {
     pub(super) tag: u64,
@@ -85,7 +79,7 @@ impl Understudy {
 impl Forker {
     /// For the first command, so that the fork and the filter overlap with the owner's getting round to it. No
     /// guest exists yet that could interfere with it.
-    pub(super) fn understudy(&self, tag: u64) -> Option<Understudy> {
+    pub(super) fn understudy(&self, tag: u64, score: OwnScore) -> Option<Understudy> {
         self.walls.as_ref().filter(|walls| !walls.forkable)?.filter(false);
         let (socket, theirs) = wire::pair().ok()?;
         let wait = || {
@@ -100,7 +94,7 @@ impl Forker {
                 _ => 125,
             }
         };
-        Some(Understudy { tag, pid: self.solo.fork(wait).ok()?, socket })
+        Some(Understudy { tag, pid: score.bequeath(|| self.solo.fork(wait)).ok()?, socket })
     }
 
     /// Starts the command with `tag` on it, and returns its id and the owner's ends of its streams.
@@ -118,11 +112,15 @@ impl Forker {
                 .at(Stage::WorkingDirectory, format_args!("enter {:?}", spawn.cwd))?;
         let ends = Ends::new(spawn.streams, spawn.channel).step("make the command's streams")?;
         let fds: Vec<_> = ends.guest.iter().chain([&cwd]).map(AsFd::as_fd).collect();
+        let confine = || {
+            if self.walls.is_some() {
+                victim::ask();
+            }
+            self.confine(tag, spawn.forkable)
+        };
         let pid = match understudy.filter(|it| wire::send(&it.socket, spawn, &fds).is_ok()) {
             Some(understudy) => Ok(understudy.pid),
-            None => self
-                .solo
-                .fork(|| self.execute(spawn, &ends.guest, &cwd, || self.confine(tag, spawn.forkable))),
+            None => self.solo.fork(|| self.execute(spawn, &ends.guest, &cwd, confine)),
         };
         Ok((pid.at(Stage::Fork, "start a process")?, ends.owner))
     }
@@ -174,10 +172,6 @@ impl Forker {
             rustix::process::ioctl_tiocsctty(io::stdin())?;
         }
         sys::unblock_signals();
-        if self.walls.is_some() {
-            // This fails under a debugger, or where the host forbids tracing. The killer then goes by size alone.
-            sys::stop_at_exec().ok();
-        }
         Ok(())
     }
 }

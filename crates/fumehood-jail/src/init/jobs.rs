@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
-use super::exec::{self, Ends, Forker, Understudy};
+use super::exec::{Ends, Forker, Understudy};
 use super::processes::{self, Tags};
+use super::victim::{self, OwnScore};
 use crate::failure::{Context, Result};
 use crate::protocol::{Event, Order, Spawn, Started, Streams};
 use crate::{sys, wire};
@@ -42,9 +43,9 @@ impl Jobs {
     }
 
     /// Gets ready for a first command.
-    pub(super) fn prepare(&mut self) {
+    pub(super) fn prepare(&mut self, score: OwnScore) {
         let tag = self.next_tag();
-        self.understudy = self.forker.understudy(tag);
+        self.understudy = self.forker.understudy(tag, score);
     }
 
     /// Something else has come first.
@@ -120,7 +121,7 @@ impl Jobs {
         for child in std::iter::from_fn(sys::reap).take(256) {
             reaped += 1;
             if libc::WIFSTOPPED(child.status) {
-                exec::send_off(child.pid, libc::WSTOPSIG(child.status));
+                victim::send_off(child.pid, libc::WSTOPSIG(child.status));
             } else if let Some(job) = self.live.iter_mut().find(|job| job.leader == Some(child.pid)) {
                 job.exited(child.status, child.peak_memory);
             }

@@ -15,6 +15,7 @@ mod landlock;
 mod nest;
 pub(crate) mod processes;
 mod root;
+mod victim;
 mod watch;
 
 use std::collections::HashMap;
@@ -35,6 +36,7 @@ use self::jobs::Jobs;
 pub(crate) use self::nest::{Commission, build};
 use self::processes::Tags;
 pub(crate) use self::root::{clone_tree, mount_flags};
+use self::victim::OwnScore;
 use self::watch::Watch;
 use crate::failure::{Context, Result};
 use crate::plan::{Bounds, Groundwork};
@@ -76,6 +78,7 @@ pub(crate) fn main(
 ) -> i32 {
     // Standard input is still the launcher's socket to the owner. Standard output is `/dev/null`.
     let detached = rustix::stdio::dup2_stdin(io::stdout()).step("close the launcher's socket");
+    let score = OwnScore::open().ok();
     let isolated = detached.and_then(|()| if confined { confine::isolate(solo) } else { Ok(()) });
     if head_start.is_some() && wire::receive::<()>(&launcher).is_err() {
         return 125;
@@ -90,7 +93,7 @@ pub(crate) fn main(
     }
     match Init::build(solo, briefing, begun, launcher) {
         Ok((init, report)) => {
-            let code = init.run(report, false, control.as_fd(), owner);
+            let code = init.run(report, score, control.as_fd(), owner);
             // The end of a process namespace's first process ends the rest.
             if !confined {
                 processes::end_descendants();
@@ -170,16 +173,21 @@ impl Init {
         Ok((Self::new(Forker { solo, walls: None }, tags, Watch::default(), None)?, Report::default()))
     }
 
-    /// Tells the owner that the sandbox is ready, and serves it.
-    fn run(mut self, report: Report, is_nested: bool, control: BorrowedFd<'_>, owner: BorrowedFd<'_>) -> i32 {
+    /// Tells the owner that the sandbox is ready, and serves it. Given its `score`, it forks ahead for the first command.
+    fn run(
+        mut self,
+        report: Report,
+        score: Option<OwnScore>,
+        control: BorrowedFd<'_>,
+        owner: BorrowedFd<'_>,
+    ) -> i32 {
         let announced = pidfd_open(getpid(), PidfdFlags::empty()).map_err(io::Error::from).and_then(|own| {
             let socket = tcp_socket(false).ok();
             let fds: Vec<_> = [&own].into_iter().chain(&socket).map(AsFd::as_fd).collect();
             wire::send(control, &Ready::Ok(report), &fds)
         });
-        // A nested sandbox's first process comes from its parent.
-        if !is_nested {
-            self.jobs.prepare();
+        if let Some(score) = score {
+            self.jobs.prepare(score);
         }
         i32::from(announced.and_then(|()| self.serve(control, owner)).is_err())
     }

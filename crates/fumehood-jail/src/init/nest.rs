@@ -148,7 +148,8 @@ fn midwife(
     let fail = |failure: Failure| wire::send(&control, &Ready::Err(failure), &[]);
     let entered = shared.into_iter().try_for_each(|it| move_into_link_name_space(it.as_fd(), None));
     let init = || match settle_in(heritage, (plan, user), &cgroups, doors, link) {
-        Ok((init, report)) => init.run(report, true, control.as_fd(), owner),
+        // Its first process comes from the parent, so none is forked ahead.
+        Ok((init, report)) => init.run(report, None, control.as_fd(), owner),
         Err(failure) => fail(failure).map_or(1, |()| 125),
     };
     // A mount namespace of its own gives init the right to ask for a `/proc`.
