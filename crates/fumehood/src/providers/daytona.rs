@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::io::StreamReader;
 
-use super::remote::{self, Input, Place, Remote, Transport};
+use super::remote::link::Input;
+use super::remote::{self, Place, Remote, Transport};
 use super::vendor::{self, Failure, Rules, Session, Vendor, unless_gone, variable};
 use super::{Provider, Started};
 use crate::runtime::lock;

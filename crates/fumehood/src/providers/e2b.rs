@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::io::StreamReader;
 
-use super::remote::{self, Input, Place, Remote, Transport, causes};
+use super::remote::link::Input;
+use super::remote::{self, Place, Remote, Transport, causes};
 use super::vendor::{self, Rules, Session, Vendor, unless_gone, variable};
 use super::{Provider, Started};
 use crate::{Chunk, Error, Result, SandboxConfigData, Stream};

@@ -23,7 +23,7 @@ use tokio::sync::oneshot;
 
 use self::lane::{Lane, from_raw};
 use self::link::Link;
-pub(super) use self::link::{Input, Transport};
+pub(super) use self::link::Transport;
 use super::{Started, explicit, forwarded_apart};
 use crate::backend::{Backend, Copies, Environment, Facts, Files, Pressure, Process, Spec};
 use crate::runtime::{self, Scoped, lock};
