@@ -81,7 +81,9 @@ fn answer(input: &[u8]) -> String {
 }
 
 pub(crate) fn fuzz(input: &[u8]) {
-    assert!(!answer(input).contains(&*VALUE), "the guest got the secret");
+    // libFuzzer learns the value by watching comparisons, and a host echoes what the guest itself sent.
+    let knew = String::from_utf8_lossy(input).contains(&*VALUE);
+    assert!(!answer(input).contains(&*VALUE) || knew, "the guest got the secret");
     assert!(!STRAYED.swap(false, Ordering::Relaxed), "a host that is not allowed was looked up or dialled");
 }
 
@@ -109,4 +111,11 @@ fn the_seeds_get_as_far_as_they_should() {
     for (seed, text) in seeds().iter().zip(expected) {
         assert!(answer(seed).contains(text), "{}", answer(seed));
     }
+}
+
+#[test]
+fn an_echo_of_what_the_guest_knew_is_no_finding() {
+    let input = format!("CONNECT a.test:443 HTTP/1.1\r\n\r\n{}", *VALUE);
+    assert!(answer(input.as_bytes()).contains(&*VALUE));
+    fuzz(input.as_bytes());
 }
