@@ -15,6 +15,7 @@ mod landlock;
 mod nest;
 pub(crate) mod processes;
 mod root;
+mod trail;
 mod victim;
 mod watch;
 

@@ -1,18 +1,18 @@
 //! Builds the guest's root from an empty file system. Grants are mounted by descriptor, without following a link.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self, CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
 use super::HostUser;
+use super::trail::{Trail, locate};
 use crate::failure::{Context, Result, Stage};
 use crate::plan::{Access, Entry, Groundwork, Node, Plan};
 use crate::protocol::Unreadable;
@@ -30,13 +30,6 @@ pub(crate) fn mount_flags(access: Access) -> u64 {
         // A device can be written on a read-only mount. Its mode and times cannot.
         Access::Device => libc::MOUNT_ATTR_NOSUID | READ_ONLY,
     }
-}
-
-/// Opens `path` itself, even if it is a link. A link on the way is an error: paths were resolved when
-/// the plan was made, so one that is there now was planted since.
-fn locate(base: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    fs::openat2(base, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }
 
 const COPY: OpenTreeFlags =
@@ -158,14 +151,12 @@ impl Inheritance {
 /// mount ends up read-only, and each scratch folder is a writable mount of a part of it.
 pub(super) struct Root {
     mount: OwnedFd,
-    device: u64,
+    trail: Trail,
     user: HostUser,
     /// The entries of the groundwork.
     built: Vec<Entry>,
     anchor: Option<OwnedFd>,
     inheritance: Option<Inheritance>,
-    /// The folder last worked in, and whether it is of this file system.
-    current: Option<(PathBuf, OwnedFd, bool)>,
 }
 
 impl Root {
@@ -181,13 +172,12 @@ impl Root {
         attach(&mount, CWD, Path::new("/"))?;
         rustix::process::fchdir(&mount)?;
         Ok(Self {
-            device: fs::fstat(&mount)?.st_dev,
+            trail: Trail::new(mount.try_clone()?)?,
             mount,
             user,
             built: Vec::new(),
             anchor: None,
             inheritance: None,
-            current: None,
         })
     }
 
@@ -197,7 +187,7 @@ impl Root {
 
     fn bind(&mut self, source: &Path, path: &Path) -> io::Result<()> {
         let path = path.strip_prefix("/").map_err(io::Error::other)?;
-        self.place(path)?.ensure(source.metadata()?.is_dir())?;
+        self.trail.place(path)?.ensure(source.metadata()?.is_dir())?;
         Ok(mount::mount_bind_recursive(source, path)?)
     }
 
@@ -213,10 +203,12 @@ impl Root {
                 self.anchor = Some(tree.map_or_else(open, Ok)?);
                 return Ok(());
             }
-            Node::File(text) => return self.place(path)?.create_file(0o644)?.write_all(text.as_bytes()),
-            Node::Script(text) => return self.place(path)?.create_file(0o755)?.write_all(text),
+            Node::File(text) => {
+                return self.trail.place(path)?.create_file(0o644)?.write_all(text.as_bytes());
+            }
+            Node::Script(text) => return self.trail.place(path)?.create_file(0o755)?.write_all(text),
             Node::Link(target) => {
-                let place = self.place(path)?;
+                let place = self.trail.place(path)?;
                 return Ok(fs::symlinkat(target, place.own_folder()?, place.name)?);
             }
             Node::Host { source, access } => match tree {
@@ -224,7 +216,7 @@ impl Root {
                 None => restrict(clone_tree(CWD, source)?, mount_flags(*access))?,
             },
             Node::Scratch { mode } => {
-                let place = self.place(path)?;
+                let place = self.trail.place(path)?;
                 fs::mkdirat(place.own_folder()?, place.name, Mode::from_raw_mode(*mode))?;
                 clone_tree(&self.mount, path)?
             }
@@ -256,35 +248,13 @@ impl Root {
                     found => is_folder(found?)?,
                 };
                 let blank = Path::new(if folder { ".fumehood/empty.d" } else { ".fumehood/empty" });
-                self.place(blank)?.ensure(folder)?;
+                self.trail.place(blank)?.ensure(folder)?;
                 restrict(clone_tree(&self.mount, blank)?, READ_ONLY)?
             }
         };
-        let place = self.place(path)?;
+        let place = self.trail.place(path)?;
         place.ensure(is_folder(&tree)?)?;
         Ok(attach(&tree, place.folder, place.name)?)
-    }
-
-    /// Opens the folder that holds `path`, made if need be.
-    fn place<'a>(&'a mut self, path: &'a Path) -> rustix::io::Result<Place<'a>> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        // Entries come sorted, so most share the folder of the one before. No mount can have covered it
-        // since: that would have been an entry in another folder.
-        let current = match self.current.take().filter(|(open, ..)| open == parent) {
-            Some(current) => current,
-            None => {
-                let folder = match locate(&self.mount, &Path::new(".").join(parent)) {
-                    Err(Errno::NOENT) => {
-                        self.place(parent)?.ensure(true).and_then(|()| locate(&self.mount, parent))
-                    }
-                    found => found,
-                }?;
-                let is_ours = fs::fstat(&folder)?.st_dev == self.device;
-                (parent.to_owned(), folder, is_ours)
-            }
-        };
-        let (_, folder, is_ours) = self.current.insert(current);
-        Ok(Place { folder, is_ours: *is_ours, name: Path::new(name) })
     }
 
     fn enter(self) -> io::Result<()> {
@@ -309,36 +279,5 @@ impl Root {
         // Going up from the root leads to whatever is still stacked on it.
         let [top, above] = [fs::stat("/")?, fs::stat("/..")?].map(|it| (it.st_dev, it.st_ino));
         (top == above).then_some(()).ok_or_else(|| io::Error::other("the host's root is still mounted"))
-    }
-}
-
-/// A name in an open folder of the new root.
-struct Place<'a> {
-    folder: &'a OwnedFd,
-    is_ours: bool,
-    name: &'a Path,
-}
-
-impl Place<'_> {
-    /// The folder, for creating something. Nothing is ever created in a folder of the host's.
-    fn own_folder(&self) -> rustix::io::Result<&OwnedFd> {
-        if self.is_ours { Ok(self.folder) } else { Err(Errno::NOENT) }
-    }
-
-    fn create_file(&self, mode: u32) -> rustix::io::Result<File> {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        fs::openat(self.own_folder()?, self.name, flags, Mode::from_raw_mode(mode)).map(File::from)
-    }
-
-    /// Makes something to mount on, unless the folder is the host's, where it must exist already.
-    fn ensure(&self, folder: bool) -> rustix::io::Result<()> {
-        let made = match (self.is_ours, folder) {
-            (false, _) => Ok(()),
-            (true, true) => fs::mkdirat(self.folder, self.name, Mode::from_raw_mode(0o755)),
-            (true, false) => {
-                fs::mknodat(self.folder, self.name, FileType::RegularFile, Mode::from_raw_mode(0o444), 0)
-            }
-        };
-        made.or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })
     }
 }

@@ -1,0 +1,158 @@
+//! Finds and makes the places of a new root by descriptor, without following a link.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::{Errno, Result};
+
+/// Opens `path` itself, even if it is a link. A link on the way is an error: paths were resolved when
+/// the plan was made, so one that is there now was planted since.
+pub(super) fn locate(base: impl AsFd, path: &Path) -> Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    fs::openat2(base, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+struct Folder {
+    fd: OwnedFd,
+    /// Whether it is of the root's own file system.
+    is_ours: bool,
+}
+
+impl Folder {
+    fn place<'a>(&'a self, name: &'a Path) -> Place<'a> {
+        Place { folder: &self.fd, is_ours: self.is_ours, name }
+    }
+}
+
+/// The open folders from the top down to the last place. Entries come sorted, so the next shares most of them.
+///
+/// None is ever covered by a mount, because mounts are made on the last place, which lies beneath them all.
+pub(super) struct Trail {
+    top: Folder,
+    device: u64,
+    below: Vec<(OsString, Folder)>,
+}
+
+impl Trail {
+    pub(super) fn new(top: OwnedFd) -> Result<Self> {
+        Ok(Self {
+            device: fs::fstat(&top)?.st_dev,
+            top: Folder { fd: top, is_ours: true },
+            below: Vec::new(),
+        })
+    }
+
+    /// Opens the folder that holds the relative `path`, made if need be.
+    pub(super) fn place<'a>(&'a mut self, path: &'a Path) -> Result<Place<'a>> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let shared = self.below.iter().zip(parent).take_while(|((open, _), wanted)| open == wanted).count();
+        self.below.truncate(shared);
+        for step in parent.iter().skip(shared) {
+            let folder = self.descend(Path::new(step))?;
+            self.below.push((step.to_owned(), folder));
+        }
+        Ok(self.last().place(Path::new(name)))
+    }
+
+    fn last(&self) -> &Folder {
+        self.below.last().map_or(&self.top, |(_, folder)| folder)
+    }
+
+    fn descend(&self, name: &Path) -> Result<Folder> {
+        let above = self.last();
+        match locate(&above.fd, name) {
+            Ok(fd) => Ok(Folder { is_ours: fs::fstat(&fd)?.st_dev == self.device, fd }),
+            Err(Errno::NOENT) if above.is_ours => {
+                above.place(name).ensure(true)?;
+                Ok(Folder { fd: locate(&above.fd, name)?, is_ours: true })
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// A name in an open folder of the new root.
+pub(super) struct Place<'a> {
+    pub(super) folder: &'a OwnedFd,
+    is_ours: bool,
+    pub(super) name: &'a Path,
+}
+
+impl Place<'_> {
+    /// The folder, for creating something. Nothing is ever created in a folder of the host's.
+    pub(super) fn own_folder(&self) -> Result<&OwnedFd> {
+        if self.is_ours { Ok(self.folder) } else { Err(Errno::NOENT) }
+    }
+
+    pub(super) fn create_file(&self, mode: u32) -> Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        fs::openat(self.own_folder()?, self.name, flags, Mode::from_raw_mode(mode)).map(File::from)
+    }
+
+    /// Makes something to mount on, unless the folder is the host's, where it must exist already.
+    pub(super) fn ensure(&self, folder: bool) -> Result<()> {
+        let made = match (self.is_ours, folder) {
+            (false, _) => Ok(()),
+            (true, true) => fs::mkdirat(self.folder, self.name, Mode::from_raw_mode(0o755)),
+            (true, false) => {
+                fs::mknodat(self.folder, self.name, FileType::RegularFile, Mode::from_raw_mode(0o444), 0)
+            }
+        };
+        made.or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    fn trail(top: &Path) -> Trail {
+        Trail::new(File::open(top).unwrap().into()).unwrap()
+    }
+
+    fn make(trail: &mut Trail, path: &str) -> Result<()> {
+        trail.place(Path::new(path))?.create_file(0o644).map(drop)
+    }
+
+    #[test]
+    fn each_file_lands_at_its_path_whatever_came_before() {
+        let top = tempfile::tempdir().unwrap();
+        let paths = ["a/b/c/1", "a/b/2", "a/x/c/3", "4", "b/b/5", "a/b/c/6", "ab/7"];
+        let mut trail = trail(top.path());
+        for path in paths {
+            make(&mut trail, path).unwrap();
+            assert!(top.path().join(path).is_file(), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_link_on_the_way_is_not_followed() {
+        let (top, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        fs::create_dir(outside.path().join("inner")).unwrap();
+        symlink(outside.path(), top.path().join("link")).unwrap();
+        let mut trail = trail(top.path());
+        for path in ["link/file", "link/inner/file", "link/new/file"] {
+            assert_eq!(make(&mut trail, path), Err(Errno::NOTDIR), "{path}");
+        }
+    }
+
+    #[test]
+    fn nothing_is_made_in_a_folder_of_another_file_system() {
+        let top = tempfile::tempdir().unwrap();
+        let grant = top.path().join("grant");
+        fs::create_dir(&grant).unwrap();
+        let mut trail = trail(top.path());
+        trail.device += 1;
+        assert_eq!(make(&mut trail, "grant/file"), Err(Errno::NOENT));
+        assert_eq!(make(&mut trail, "grant/new/file"), Err(Errno::NOENT));
+        assert_eq!(trail.place(Path::new("grant/point")).unwrap().ensure(true), Ok(()));
+        assert_eq!(fs::read_dir(&grant).unwrap().count(), 0);
+        assert_eq!(make(&mut trail, "own/file"), Ok(()));
+    }
+}
