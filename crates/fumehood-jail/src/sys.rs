@@ -7,7 +7,8 @@ use std::mem::{size_of, zeroed};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::{null, null_mut};
 
-use rustix::process::Pid;
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 fn checked(returned: impl Into<i64>) -> io::Result<i64> {
     match returned.into() {
@@ -78,6 +79,39 @@ impl Solo {
         branch(returned, child)
     }
 
+    /// Runs `work` in a child that shares our memory and descriptors, but whose changes of namespace are its own.
+    pub(crate) fn stand_in<T>(self, work: impl FnOnce() -> T) -> io::Result<T> {
+        let (mut work, mut outcome) = (Some(work), None);
+        let child = self.vfork(0, &mut || outcome = work.take().map(|work| work()))?;
+        // Until it is collected it counts against the process limit of its user namespace.
+        retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()))?;
+        outcome.ok_or_else(|| io::Error::other("a helper was killed"))
+    }
+
+    /// Makes a user namespace, held by a child that has already exited. It can be mapped and opened until the
+    /// child is collected.
+    pub(crate) fn zombie_in_user_namespace(self) -> io::Result<Pid> {
+        self.vfork(libc::CLONE_NEWUSER, &mut || ())
+    }
+
+    /// Several times quicker than a fork. It returns once the child has exited, and leaves it to be collected.
+    fn vfork(self, namespaces: libc::c_int, mut work: &mut dyn FnMut()) -> io::Result<Pid> {
+        extern "C" fn run(work: *mut libc::c_void) -> libc::c_int {
+            // SAFETY: this is the pointer given below, whose target nothing else uses meanwhile.
+            unsafe { (*work.cast::<&mut dyn FnMut()>())() };
+            0
+        }
+        let mut stack = Box::<[u128]>::new_uninit_slice(4096);
+        let flags = namespaces | libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_VFORK | libc::SIGCHLD;
+        // SAFETY: we are the only thread and are suspended until the child exits, so to our memory it is a
+        // call on another stack. Its 64 KiB are many times what a few system calls need, and the launcher has
+        // no signal handler that could run there.
+        let pid = checked(unsafe {
+            libc::clone(run, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut work).cast())
+        })?;
+        Pid::from_raw(pid as i32).ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+
     pub(crate) fn unshare(self, namespaces: libc::c_int) -> io::Result<()> {
         // SAFETY: no other thread can be surprised by the change.
         checked(unsafe { libc::unshare(namespaces) }).map(drop)
@@ -113,22 +147,6 @@ fn branch(returned: i64, child: impl FnOnce() -> i32) -> io::Result<Pid> {
         Some(pid) => Ok(pid),
         None => run_and_exit(child),
     }
-}
-
-/// Makes a user namespace, held by a child that has already exited. That is several times quicker than a
-/// fork, and the namespace can be mapped and opened until the child is collected.
-pub(crate) fn zombie_in_user_namespace() -> io::Result<Pid> {
-    extern "C" fn exit_at_once(_: *mut libc::c_void) -> libc::c_int {
-        0
-    }
-    let mut stack = [0u128; 256];
-    let flags = libc::CLONE_NEWUSER | libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-    // SAFETY: the child touches only `stack`, which outlives it because we are suspended until it exits.
-    // The launcher has no signal handler that could run there.
-    let pid = checked(unsafe {
-        libc::clone(exit_at_once, stack.as_mut_ptr_range().end.cast(), flags, null_mut())
-    })?;
-    Pid::from_raw(pid as i32).ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 
 /// Ends the process with the code that `body` returns, without unwinding into the caller or running

@@ -10,16 +10,17 @@ const APPARMOR: &str = "mkdir -p kernel; echo 1 > kernel/apparmor_restrict_unpri
 #[test]
 fn each_refusal_names_its_cause_and_both_ways_on() {
     let without_rights = r#"exec setpriv --ambient-caps -all "$@""#;
+    let without = |kind| {
+        format!(
+            "unshare --map-user 1000 --map-group 1000 --keep-caps \
+             sh -ec 'echo 0 > /proc/sys/user/max_{kind}_namespaces; {without_rights}' -"
+        )
+    };
     let hosts = [
         (NO_NAMESPACES.to_owned(), "check the limits in /proc/sys/user"),
         (format!("{APPARMOR}; {NO_NAMESPACES} --bind kernel /proc/sys/kernel"), "fumehood doctor --fix"),
-        (
-            format!(
-                "unshare --map-user 1000 --map-group 1000 --keep-caps \
-                 sh -ec 'echo 0 > /proc/sys/user/max_user_namespaces; {without_rights}' -"
-            ),
-            "sysctl user.max_user_namespaces",
-        ),
+        (without("user"), "sysctl user.max_user_namespaces"),
+        (without("net"), "make a network namespace"),
         (
             "bwrap --dev-bind / / --unshare-user --uid 1000 --ro-bind /dev/null /proc/uptime".into(),
             "systempaths=unconfined",

@@ -27,7 +27,6 @@ pub(crate) struct Hierarchy {
     pub(crate) unified: bool,
     owner: Pid,
     membership: String,
-    /// Found on first use, which for version 1 is while init is busy with its root.
     parents: OnceCell<Parents>,
 }
 
@@ -43,6 +42,13 @@ impl Hierarchy {
             owner,
             membership,
             parents: OnceCell::new(),
+        }
+    }
+
+    /// Finds the parents ahead of need, unless that would change anything, as it can for version 2.
+    pub(crate) fn look_ahead(&self) {
+        if !self.unified {
+            self.parents();
         }
     }
 

@@ -1,8 +1,7 @@
 //! Init confines itself, so that every command inherits the same namespaces, limits and Landlock domain.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
-use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, CpuSet};
 
@@ -82,17 +81,11 @@ fn restrain(solo: Solo, plan: &Plan, user: HostUser, cgroups: &Cgroups, cores: &
     Ok(Walls { forkable: plan.forkable, pinned, ..Walls::default() })
 }
 
-/// All that needs no plan, so that it can be done while the plan is made.
+/// What needs no plan, so that it can be done while the plan is made. The network is a step of its own.
 pub(super) fn isolate(solo: Solo) -> Result<()> {
-    solo.unshare(libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS)
-        .at(Stage::Namespaces, "make a network namespace")?;
-    loopback()?;
+    solo.unshare(libc::CLONE_NEWIPC | libc::CLONE_NEWUTS)
+        .at(Stage::Namespaces, "make IPC and UTS namespaces")?;
     empty_bounding_set().step("drop privileges")
-}
-
-pub(super) fn loopback() -> Result<()> {
-    let any = socket(AddressFamily::INET, SocketType::DGRAM, None).step("make a socket")?;
-    sys::loopback_up(any.as_fd()).at(Stage::Namespaces, "bring up the loopback interface")
 }
 
 /// This bounds what a program can gain when it is executed, and takes nothing from us yet.

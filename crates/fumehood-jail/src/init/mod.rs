@@ -13,6 +13,7 @@ mod freeze;
 mod jobs;
 mod landlock;
 mod nest;
+pub(crate) mod network;
 pub(crate) mod processes;
 mod root;
 mod trail;
@@ -59,8 +60,7 @@ pub(crate) enum HostUser {
 }
 
 /// The launcher's word that init's id maps are written. Carries the control socket. It is followed by one
-/// message for each detached mount, with that mount's index in the plan, then by `None`, and last by init's [`Cgroups`]
-/// with their `tasks` files, and the usual filter.
+/// message for each detached mount, with that mount's index in the plan, then by `None`, and last by the [`Release`].
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Briefing {
     /// With neither of these, init only supervises.
@@ -68,8 +68,17 @@ pub(crate) struct Briefing {
     pub(crate) bounds: Option<Bounds>,
 }
 
-/// The whole life of init. With a `head_start`, it begins its root as soon as its id maps are written, which a
-/// first, empty message then says.
+/// The launcher's last message to init. Carries the `tasks` files of the cgroups.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Release {
+    pub(crate) cgroups: Cgroups,
+    pub(crate) filter: Usual,
+    /// Whether a network namespace for init follows those files.
+    pub(crate) has_network: bool,
+}
+
+/// The whole life of init. With a `head_start`, it makes its network at once, and begins its root as soon as its
+/// id maps are written, which a first, empty message then says.
 pub(crate) fn main(
     solo: Solo,
     confined: bool,
@@ -81,6 +90,7 @@ pub(crate) fn main(
     let detached = rustix::stdio::dup2_stdin(io::stdout()).step("close the launcher's socket");
     let score = OwnScore::open().ok();
     let isolated = detached.and_then(|()| if confined { confine::isolate(solo) } else { Ok(()) });
+    let isolated = isolated.and_then(|()| head_start.map_or(Ok(()), |_| network::enter(solo, None)));
     if head_start.is_some() && wire::receive::<()>(&launcher).is_err() {
         return 125;
     }
@@ -148,6 +158,7 @@ impl Init {
         begun: Result<Option<root::Root>>,
         launcher: OwnedFd,
     ) -> Result<(Self, Report)> {
+        let had_head_start = matches!(begun, Ok(Some(_)));
         let root = begun.and_then(|root| match (root, &briefing.plan) {
             (None, Some((plan, user))) => confine::move_in(plan.groundwork(), *user).map(Some),
             (root, _) => Ok(root),
@@ -159,11 +170,15 @@ impl Init {
         let finish =
             |(root, (plan, _)): (_, &(Plan, _))| root::finish(root, plan, trees, &mut Unreadable::default());
         let built = root.and_then(|root| root.zip(briefing.plan.as_ref()).map(finish).transpose());
-        let ((cgroups, filter), doors) =
-            wire::receive::<(Cgroups, Usual)>(&launcher).step("hear from the launcher")?;
+        let (Release { cgroups, filter, has_network }, mut doors) =
+            wire::receive(&launcher).step("hear from the launcher")?;
+        let made = doors.pop_if(|_| has_network);
         filter.adopt();
         let tags = built.and_then(|_| Tags::draw().step("tag the sandbox's processes"))?;
         if let Some((plan, user)) = &briefing.plan {
+            if !had_head_start {
+                network::enter(solo, made)?;
+            }
             return confine::lock(solo, tags, plan, *user, &cgroups, doors);
         }
         confine::join(&doors)?;

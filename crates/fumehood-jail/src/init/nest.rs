@@ -24,7 +24,7 @@ use rustix::thread::move_into_link_name_space;
 use super::confine::{self, Heritage};
 use super::processes::Tags;
 use super::root::{self, Inheritance};
-use super::{HostUser, Init};
+use super::{HostUser, Init, network};
 use crate::failure::{Context, Failure, Result, Stage};
 use crate::plan::GUEST_ID;
 use crate::protocol::{Launched, Ready, Report, Unreadable};
@@ -89,7 +89,7 @@ impl Commission {
         let shared = SHARED.map(namespace).into_iter().collect::<io::Result<Vec<_>>>().step(step)?;
         let fds: Vec<_> = [control].into_iter().chain(&shared).chain(&doors).map(AsFd::as_fd).collect();
         wire::send(&link, &(&plan, user, &cgroups), &fds).step(step)?;
-        confine::loopback()?;
+        network::loopback()?;
 
         let mounts = namespace("mnt").step(step)?;
         let mut root = root::begin(plan.groundwork(), user)?;

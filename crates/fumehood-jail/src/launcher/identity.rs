@@ -17,7 +17,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use crate::failure::{Context, Result, Stage};
 use crate::init::{HostUser, clone_tree, mount_flags};
 use crate::plan::{Access, GUEST_ID, Plan};
-use crate::sys;
+use crate::sys::{self, Solo};
 
 /// The first lies in a range that systemd leaves unassigned. The second, `nobody`, is for containers.
 const UNPRIVILEGED_IDS: [u32; 2] = [2_000_001_000, 65_534];
@@ -25,6 +25,7 @@ const UNPRIVILEGED_IDS: [u32; 2] = [2_000_001_000, 65_534];
 const USUAL_IDS: u32 = 65_536;
 
 pub(super) struct Identity {
+    solo: Solo,
     /// The host id of guests, if we are able to give them one that is not ours.
     stranger: Option<u32>,
     /// A user namespace for each owner of a granted folder, mapping that owner to `stranger`.
@@ -32,7 +33,7 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    pub(super) fn discover() -> Self {
+    pub(super) fn discover(solo: Solo) -> Self {
         let needed = CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::SYS_ADMIN;
         let able =
             geteuid().is_root() && capabilities(None).is_ok_and(|sets| sets.effective.contains(needed));
@@ -41,7 +42,8 @@ impl Identity {
                 .iter()
                 .all(|path| fs::read_to_string(path).is_ok_and(|map| covers(&map, *id)))
         };
-        Self { stranger: UNPRIVILEGED_IDS.into_iter().filter(|_| able).find(exists), idmaps: HashMap::new() }
+        let stranger = UNPRIVILEGED_IDS.into_iter().filter(|_| able).find(exists);
+        Self { solo, stranger, idmaps: HashMap::new() }
     }
 
     pub(super) fn user(&self) -> HostUser {
@@ -65,7 +67,7 @@ impl Identity {
     fn idmap(&mut self, owner: (u32, u32), stranger: u32) -> io::Result<&OwnedFd> {
         Ok(match self.idmaps.entry(owner) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(slot) => slot.insert(user_namespace(owner, (stranger, stranger))?),
+            Entry::Vacant(slot) => slot.insert(user_namespace(self.solo, owner, (stranger, stranger))?),
         })
     }
 
@@ -112,9 +114,9 @@ fn write_maps(pid: Pid, inside: (u32, u32), outside: (u32, u32)) -> io::Result<(
     fs::write(format!("/proc/{pid}/gid_map"), format!("{} {} 1", inside.1, outside.1))
 }
 
-fn user_namespace(inside: (u32, u32), outside: (u32, u32)) -> io::Result<OwnedFd> {
+fn user_namespace(solo: Solo, inside: (u32, u32), outside: (u32, u32)) -> io::Result<OwnedFd> {
     // The launcher collects it along with its inits.
-    let holder = sys::zombie_in_user_namespace()?;
+    let holder = solo.zombie_in_user_namespace()?;
     for (file, owner, guest) in [("uid_map", inside.0, outside.0), ("gid_map", inside.1, outside.1)] {
         // The kernel lets nobody change a file with an unmapped user or group. So the other usual ids are
         // mapped too, onto ids that the guest is not, where we have those to give.

@@ -26,7 +26,7 @@ use crate::init::{self, Briefing, Commission};
 use crate::plan::{Bounds, Groundwork, Plan};
 use crate::protocol::{Launch, Launched};
 use crate::sys::{self, Solo};
-use crate::{ledger, wire};
+use crate::{ledger, seccomp, wire};
 
 /// How long an init that was cloned ahead of need waits for it.
 const SPARE_LIFE: Duration = Duration::from_millis(500);
@@ -68,6 +68,11 @@ fn on_another_core<T>(child: Pid, wake: impl FnOnce() -> T) -> T {
     woken
 }
 
+/// Whether no request is waiting.
+fn is_idle() -> bool {
+    rustix::io::ioctl_fionread(io::stdin()) == Ok(0)
+}
+
 /// A sandbox that the owner may not have cleaned up yet.
 struct Ward {
     record: PathBuf,
@@ -104,7 +109,7 @@ impl Server {
         let owner_fd = pidfd_open(owner, PidfdFlags::empty()).step("watch the owner")?;
         // While the owner is still our parent, its id cannot have gone to another process.
         (getppid() == Some(owner)).then_some(()).ok_or(io::ErrorKind::NotFound).step("watch the owner")?;
-        let (identity, hierarchy) = (Identity::discover(), Hierarchy::discover(owner));
+        let (identity, hierarchy) = (Identity::discover(solo), Hierarchy::discover(owner));
         Ok(Self {
             solo,
             owner_fd,
@@ -122,9 +127,11 @@ impl Server {
     /// Serves until the owner is gone.
     fn serve(&mut self) {
         let socket = rustix::stdio::stdin();
-        if rustix::io::ioctl_fionread(socket) == Ok(0) {
-            // The owner is still making its first plan.
+        if is_idle() {
+            // The owner is still making its first plan, so we do what needs none.
             self.make_spare();
+            self.hierarchy.look_ahead();
+            seccomp::usual();
         }
         loop {
             let inits =
@@ -193,8 +200,8 @@ impl Server {
         }
     }
 
-    /// Clones an init ahead of need, so that its network namespace and most of its root are ready by then. With version 2
-    /// cgroups there is none, because an init is cloned straight into its own.
+    /// Clones an init ahead of need. If it has groundwork to go by, its network and most of its root are ready by
+    /// then. With version 2 cgroups there is none, because an init is cloned straight into its own.
     fn make_spare(&mut self) {
         if self.spare.is_none() && !self.hierarchy.unified {
             self.spare = self.clone_init(true, &Cgroups::default(), self.groundwork.clone()).ok();
@@ -224,7 +231,7 @@ impl Server {
             .unwrap_or_default();
         let init = self.clone_init(false, &cgroups, None)?;
         init.brief(&Briefing { plan: None, bounds }, control, [])?;
-        init.release(control, cgroups)
+        init.release(self.solo, control, cgroups)
     }
 
     fn start(&mut self, plan: Plan, record: &Path, control: &OwnedFd) -> Result<Released> {
@@ -241,7 +248,7 @@ impl Server {
             self.identity.trees(&plan),
         )?;
         // Init builds its root meanwhile.
-        init.release(control, early.map_or_else(|| make_cgroups(&self.hierarchy), Ok)?)
+        init.release(self.solo, control, early.map_or_else(|| make_cgroups(&self.hierarchy), Ok)?)
     }
 
     fn nest(

@@ -9,7 +9,7 @@ use rustix::process::{
 
 use super::identity::Identity;
 use crate::failure::{Context, Result, Stage};
-use crate::init::{self, Briefing};
+use crate::init::{self, Briefing, Release, network};
 use crate::plan::Groundwork;
 use crate::protocol::Launched;
 use crate::seccomp::Usual;
@@ -40,6 +40,8 @@ pub(super) struct Newborn {
     pidfd: OwnedFd,
     socket: OwnedFd,
     mounts: Option<File>,
+    /// Its user namespace, if it has yet to get a network.
+    user: Option<File>,
     released: bool,
     /// What it has begun to build.
     groundwork: Option<Groundwork>,
@@ -65,8 +67,12 @@ impl Newborn {
         let pid = solo.clone_into(namespaces, cgroups.birthplace()?.as_ref().map(AsFd::as_fd), child);
         let pid = pid.at(stage, "start the sandbox's first process")?;
         let pidfd = pidfd_open(pid, PidfdFlags::empty()).step("watch the sandbox's first process")?;
-        let mounts = identity.and_then(|_| File::open(format!("/proc/{}/ns/mnt", pid.as_raw_nonzero())).ok());
-        let this = Self { pid, pidfd, socket, mounts, released: false, groundwork };
+        // These cannot be opened once it has become the guest's user.
+        let open = |kind| {
+            identity.and_then(|_| File::open(format!("/proc/{}/ns/{kind}", pid.as_raw_nonzero())).ok())
+        };
+        let (mounts, user) = (open("mnt"), groundwork.is_none().then(|| open("user")).flatten());
+        let this = Self { pid, pidfd, socket, mounts, user, released: false, groundwork };
         identity.map(|identity| identity.map(pid)).transpose()?;
         if this.groundwork.is_some() {
             wire::send(&this.socket, &(), &[]).step("brief the sandbox's first process")?;
@@ -99,15 +105,18 @@ impl Newborn {
         wire::send(&self.socket, &None::<usize>, &[]).step(step)
     }
 
-    /// Tells the owner of init, and then gives init its cgroups. It says nothing to the owner until it has
-    /// those, so their answers cannot cross.
-    pub(super) fn release(mut self, control: &OwnedFd, cgroups: Cgroups) -> Result<Released> {
+    /// Tells the owner of init, and then gives init its cgroups and perhaps its network. It says nothing to
+    /// the owner until it has those, so their answers cannot cross.
+    pub(super) fn release(mut self, solo: Solo, control: &OwnedFd, cgroups: Cgroups) -> Result<Released> {
         let doors = if cgroups.version() == Some(1) { cgroups.doors()? } else { Vec::new() };
         let pidfd = self.pidfd.try_clone().step("watch the sandbox's first process")?;
         wire::send(control, &Launched::Ok(cgroups.clone()), &[pidfd.as_fd()]).step("answer the owner")?;
-        let doors: Vec<_> = doors.iter().map(AsFd::as_fd).collect();
-        wire::send(&self.socket, &(cgroups, Usual::compile()), &doors)
-            .step("release the sandbox's first process")?;
+        // Inits that make their own networks do so side by side, and we would make them in turn.
+        let user = self.user.take().filter(|_| super::is_idle());
+        let network = user.and_then(|user| network::make_for(solo, user.as_fd()));
+        let fds: Vec<_> = doors.iter().chain(&network).map(AsFd::as_fd).collect();
+        let release = Release { cgroups, filter: Usual::compile(), has_network: network.is_some() };
+        wire::send(&self.socket, &release, &fds).step("release the sandbox's first process")?;
         self.released = true;
         Ok(Released { pidfd, _mounts: self.mounts.take() })
     }

@@ -46,7 +46,7 @@ pub(crate) fn usual() -> &'static Filter {
     USUAL.get_or_init(|| filter(Options::default()))
 }
 
-/// That filter on its way to init from the launcher, which has time to compile it while init builds the root.
+/// That filter on its way to init from the launcher, which compiles it once, when it has time to spare.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub(crate) struct Usual(Vec<(u16, u8, u8, u32)>);
 

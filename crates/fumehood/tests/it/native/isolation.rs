@@ -1,12 +1,14 @@
 //! Promises 3, 4 and 5: the network, other processes, and what the caller holds.
 
+use std::collections::HashSet;
 use std::net::{TcpListener, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
-use fumehood::Sandbox;
+use fumehood::{ByteSize, Sandbox};
+use tokio::task::JoinSet;
 
 use crate::support::{Folder, Sleeper, config, ok, py, sh, start, unconfined};
 
@@ -55,6 +57,21 @@ pub(super) async fn datagrams_stay_inside_and_loopback_is_the_only_interface() {
         ok(&sandbox, "tail -n +2 /proc/net/route | wc -l; grep ^hosts /etc/nsswitch.conf").await,
         "0\nhosts: files"
     );
+}
+
+/// The launcher makes a lone sandbox's network. A spare init makes its own, and so do those of a crowd that no spare suits.
+#[tokio::test]
+async fn each_sandbox_has_a_working_network_of_its_own_whoever_made_it() {
+    let mut sandboxes = vec![start(config()).await, start(config()).await, start(config()).await];
+    let crowd = (1..=8).map(|step| start(config().memory(ByteSize::new((256 + step) << 20))));
+    sandboxes.extend(JoinSet::from_iter(crowd).join_all().await);
+
+    let script = "import os, socket\nserver = socket.create_server(('127.0.0.1', 0))\n\
+                  socket.create_connection(server.getsockname())\nprint(os.readlink('/proc/self/ns/net'))";
+    let mut seen = HashSet::from([py(&unconfined().await, script).await]);
+    for sandbox in &sandboxes {
+        assert!(seen.insert(py(sandbox, script).await));
+    }
 }
 
 #[tokio::test]
