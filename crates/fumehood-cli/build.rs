@@ -32,7 +32,8 @@ fn gather_the_start(out: &Path) -> Result<(), Box<dyn Error>> {
     let script = out.join("start.ld");
     fs::write(&script, format!("SECTIONS {{ .text.start : {{\n{sections}}} }} INSERT BEFORE .text;\n"))?;
     let argument = format!("-T{}", script.display());
-    // GNU ld and lld take such a script. gold and mold do not.
+    // GNU ld and lld take such a script. gold and mold do not, and `mold -run` shows only in this variable.
+    println!("cargo::rerun-if-env-changed=MOLD_PATH");
     if links_with(&argument, out)? {
         println!("cargo::rustc-link-arg-bins={argument}");
     }

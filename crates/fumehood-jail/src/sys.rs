@@ -80,6 +80,7 @@ impl Solo {
     }
 
     /// Runs `work` in a child that shares our memory and descriptors, but whose changes of namespace are its own.
+    /// It must not allocate or take a lock, which a kill could leave half done in our memory.
     pub(crate) fn stand_in<T>(self, work: impl FnOnce() -> T) -> io::Result<T> {
         let (mut work, mut outcome) = (Some(work), None);
         let child = self.vfork(0, &mut || outcome = work.take().map(|work| work()))?;

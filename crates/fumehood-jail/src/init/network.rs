@@ -4,6 +4,7 @@
 //! launcher, if it has nothing else to do, makes the network meanwhile.
 
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketType, socket};
@@ -27,13 +28,16 @@ pub(super) fn enter(solo: Solo, made: Option<OwnedFd>) -> Result<()> {
 pub(crate) fn make_for(solo: Solo, user: BorrowedFd<'_>) -> Option<OwnedFd> {
     let make = || {
         move_into_link_name_space(user, Some(LinkNameSpaceType::User)).ok()?;
-        enter(solo, None).ok()?;
+        solo.unshare(libc::CLONE_NEWNET).and_then(|()| raise_loopback()).ok()?;
         File::open("/proc/self/ns/net").ok().map(OwnedFd::from)
     };
     solo.stand_in(make).ok().flatten()
 }
 
 pub(super) fn loopback() -> Result<()> {
-    let any = socket(AddressFamily::INET, SocketType::DGRAM, None).step("make a socket")?;
-    sys::loopback_up(any.as_fd()).at(Stage::Namespaces, "bring up the loopback interface")
+    raise_loopback().at(Stage::Namespaces, "bring up the loopback interface")
+}
+
+fn raise_loopback() -> io::Result<()> {
+    sys::loopback_up(socket(AddressFamily::INET, SocketType::DGRAM, None)?.as_fd())
 }

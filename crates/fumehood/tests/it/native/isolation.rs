@@ -59,7 +59,8 @@ pub(super) async fn datagrams_stay_inside_and_loopback_is_the_only_interface() {
     );
 }
 
-/// The launcher makes a lone sandbox's network. A spare init makes its own, and so do those of a crowd that no spare suits.
+/// An idle launcher makes the network. An init with a head start makes its own, and so do those of a crowd, which
+/// differ here so that none has one.
 #[tokio::test]
 async fn each_sandbox_has_a_working_network_of_its_own_whoever_made_it() {
     let mut sandboxes = vec![start(config()).await, start(config()).await, start(config()).await];
