@@ -32,7 +32,7 @@ pub(crate) async fn run(sandbox: &Sandbox, command: Command<'_>, json: bool) -> 
     let mut output = supervise(command).await?;
     drop(raw_mode);
     if json {
-        report::print(&format!("{}\n", serde_json::to_string(&output)?))?;
+        report::print_json(&output)?;
     } else {
         output.warnings.retain(|warning| !sandbox.warnings().contains(warning));
         report::remarks(&serde_json::to_value(&output)?);

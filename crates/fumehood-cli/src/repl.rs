@@ -27,7 +27,7 @@ pub(crate) async fn run(sandbox: &Sandbox, json: bool) -> Result<u8> {
             Some(_) => last_failure = report::exit_code(&output),
             None => {}
         }
-        if json { report::print(&format!("{}\n", serde_json::to_string(&output)?)) } else { show(&output) }?;
+        if json { report::print_json(&output) } else { show(&output) }?;
     }
 }
 

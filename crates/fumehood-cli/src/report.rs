@@ -1,17 +1,31 @@
 //! What the command itself prints.
 
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Stdout, Write};
 
 use anyhow::{Context, Result, anyhow};
 use fumehood::{Limit, Output, escape_controls};
+use serde::Serialize;
 use serde_json::Value;
 
 pub(crate) const TIMEOUT: u8 = 124;
 pub(crate) const FAILURE: u8 = 125;
 
-/// Writes to standard output. A reader that has gone is not an error.
 pub(crate) fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+    print_with(|out| out.write_all(text.as_bytes()))
+}
+
+/// One line, written as it is made, since escapes can make a guest's output six times as long.
+pub(crate) fn print_json(value: &impl Serialize) -> Result<()> {
+    print_with(|out| {
+        serde_json::to_writer(&mut *out, value)?;
+        writeln!(out)
+    })
+}
+
+/// Writes to standard output. A reader that has gone is not an error.
+fn print_with(write: impl FnOnce(&mut BufWriter<Stdout>) -> io::Result<()>) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout());
+    match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }
@@ -33,11 +47,7 @@ pub(crate) fn failure(error: &anyhow::Error, json: bool) -> u8 {
     if json {
         let error =
             serde_json::json!({ "name": "SandboxError", "message": format!("{error:#}"), "traceback": "" });
-        print(&format!(
-            "{}\n",
-            serde_json::json!({ "success": false, "exit_code": FAILURE, "error": error })
-        ))
-        .ok();
+        print_json(&serde_json::json!({ "success": false, "exit_code": FAILURE, "error": error })).ok();
     }
     FAILURE
 }

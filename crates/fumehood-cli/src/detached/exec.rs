@@ -85,7 +85,7 @@ pub(super) async fn run(Arguments { id, json, code, language, timeout, command }
     if json {
         (output["stdout"], output["stderr"]) =
             (String::from_utf8_lossy(stdout).into(), String::from_utf8_lossy(stderr).into());
-        report::print(&format!("{output}\n"))?;
+        report::print_json(&output)?;
     } else {
         show(&output, is_cell)?;
     }

@@ -208,7 +208,7 @@ fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]
 async fn list(json: bool) -> Result<()> {
     let all = Client::list().await?;
     if json {
-        return report::print(&format!("{}\n", Value::from(all)));
+        return report::print_json(&all);
     }
     let row = |it: &Value| {
         let left = it["expires"].as_f64().map_or("none".into(), |time| span(time - now()));

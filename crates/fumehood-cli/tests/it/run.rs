@@ -102,8 +102,13 @@ fn endless_output_does_not_grow_the_process() {
         host.sh(&format!("python3 measure.py fumehood run {command}")).ok().parse::<u64>().unwrap()
     };
     let idle = peak_kib("true");
-    for flags in ["", "--json"] {
-        assert!(peak_kib(&format!("{flags} -- sh -c 'yes | head -c 200000000'")) < idle + 20_000_000 / 1024);
+    // In JSON a NUL takes six bytes, and a byte that is not UTF-8 three.
+    for source in ["yes", "cat /dev/zero", r"tr \\0 \\377 < /dev/zero"] {
+        let flood = format!("for fd in 1 2; do {source} | head -c 100000000 >&$fd; done");
+        for flags in ["", "--json"] {
+            let peak = peak_kib(&format!("{flags} -- sh -c '{flood}' 2>/dev/null"));
+            assert!(peak < idle + 20_000_000 / 1024, "{flags} {source}: {peak} KiB, from {idle}");
+        }
     }
 }
 
