@@ -21,13 +21,23 @@ use crate::sys;
 
 const EMPTY_FILE: &str = ".fumehood/empty";
 const EMPTY_FOLDER: &str = ".fumehood/empty.d";
-/// Where pins are stacked. An empty folder always lies on top, so no guest can reach them.
+/// Where the mounts that hold pins are stacked. An empty folder always lies on top, so no guest can reach them.
+/// Each has a root of our own: the host could remove a folder of its own, and all the stack above would go with it.
 pub(super) const PINS: &str = ".fumehood/pins/stack";
+/// A bind of this holds one pin, on the mount point of its kind.
+const HOLDER: &str = ".fumehood/pins/holder";
 
-/// Makes the empty file and folder that guards mount, while the root is still writable.
+fn point_for(is_folder: bool) -> &'static Path {
+    Path::new(if is_folder { "folder" } else { "file" })
+}
+
+/// Makes the files and folders that guards mount, while the root is still writable.
 pub(super) fn prepare(mount_points: &mut MountPoints) -> rustix::io::Result<()> {
     mount_points.point(Path::new(EMPTY_FILE))?.ensure(false)?;
     mount_points.point(Path::new(EMPTY_FOLDER))?.ensure(true)?;
+    for is_folder in [false, true] {
+        mount_points.point(&Path::new(HOLDER).join(point_for(is_folder)))?.ensure(is_folder)?;
+    }
     let stack = mount_points.point(Path::new(PINS))?;
     stack.ensure(true)?;
     fs::chmodat(stack.folder, ".", Mode::empty(), AtFlags::empty())
@@ -42,32 +52,36 @@ pub(super) fn mount(root: &OwnedFd, entry: &Entry) -> io::Result<()> {
         Err(Errno::NOENT) => return Ok(()),
         found => found?,
     };
-    let read_only = |path: &Path, recursive| {
-        let tree = clone_tree(root, path)?;
+    let read_only = |base: &OwnedFd, path: &Path, recursive| {
+        let tree = clone_tree(base, path)?;
         sys::set_mount_attributes(tree.as_fd(), READ_ONLY, None, recursive).map(|()| tree)
     };
-    let empty = |is_folder| read_only(Path::new(if is_folder { EMPTY_FOLDER } else { EMPTY_FILE }), true);
+    let empty =
+        |is_folder| read_only(root, Path::new(if is_folder { EMPTY_FOLDER } else { EMPTY_FILE }), true);
+    let stack = |holder: OwnedFd| {
+        attach(&holder, root, Path::new(PINS))?;
+        attach(empty(true)?, root, Path::new(PINS))?;
+        io::Result::Ok(holder)
+    };
     let tree = match &entry.node {
-        // The kernel refuses to rename or remove a mount point of any mount in the namespace. The pin is mounted in a
-        // second, covered bind of the folder, so that renames in the first do not fail with EXDEV.
+        // The kernel refuses to rename or remove a mount point of any mount in the namespace. The pin is mounted on a
+        // second bind of the path, so that renames across the first do not fail with EXDEV.
         Node::Pin => {
-            let view = read_only(parent, true)?;
-            attach(&view, root, Path::new(PINS))?;
-            attach(empty(is_folder(&target)?)?, &view, name)?;
-            return Ok(attach(empty(true)?, root, Path::new(PINS))?);
+            let (holder, is_folder) =
+                (stack(read_only(root, Path::new(HOLDER), true)?)?, is_folder(&target)?);
+            attach(read_only(root, path, true)?, &holder, point_for(is_folder))?;
+            return Ok(attach(empty(is_folder)?, &holder, point_for(is_folder))?);
         }
-        Node::Seal => read_only(path, true)?,
+        Node::Seal => read_only(root, path, true)?,
         // The root is read-only by the time that a guard is mounted again, so the text gets a file system of its own.
         Node::SealAs(text) => {
-            let holder = new_filesystem(fs_context("tmpfs")?, &[], 0)?;
-            attach(&holder, root, Path::new(PINS))?;
+            let holder = stack(new_filesystem(fs_context("tmpfs")?, &[], 0)?)?;
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
             File::from(fs::openat(&holder, name, flags, Mode::from_raw_mode(0o444))?)
                 .write_all(text.as_bytes())?;
-            let file = read_only(&Path::new(PINS).join(name), false)?;
-            attach(empty(true)?, root, Path::new(PINS)).map(|()| file)?
+            read_only(&holder, name, false)?
         }
-        Node::SealAround => read_only(path, false)?,
+        Node::SealAround => read_only(root, path, false)?,
         _ => empty(is_folder(&target)?)?,
     };
     Ok(attach(tree, locate(root, parent)?, name)?)

@@ -84,3 +84,30 @@ pub(super) async fn a_file_call_names_the_grant_and_writes_nothing_that_would_va
     }
     ok(&sandbox, "touch /tmp/own && ! touch ../x").await;
 }
+
+#[tokio::test]
+pub(super) async fn pins_hold_when_the_host_removes_another_pinned_folder() {
+    let host = Folder::new();
+    for folder in ["a/deep", "m/deep", "z/deep"] {
+        host.file(&format!("{folder}/.envrc"), "true");
+    }
+    let sandbox = start(config().workspace(host.path())).await;
+    fs::remove_dir_all(host.join("m")).unwrap();
+    for folder in ["a", "a/deep", "z", "z/deep"] {
+        assert!(!sh(&sandbox, &format!("mv {folder} moved")).await.success(), "{folder}");
+    }
+    ok(&sandbox, "mkdir m && mv m moved").await;
+}
+
+#[tokio::test]
+async fn each_new_guard_takes_as_many_mounts_as_the_first() {
+    let host = Folder::new();
+    let sandbox = start(config().workspace(host.path()).hide("*.pem")).await;
+    let mut counts = Vec::new();
+    for folder in 0..20 {
+        host.file(&format!("{folder}/key.pem"), "secret");
+        let script = format!("test ! -s {folder}/key.pem && wc -l < /proc/self/mountinfo");
+        counts.push(ok(&sandbox, &script).await.parse::<usize>().unwrap());
+    }
+    assert!(counts.windows(2).all(|pair| pair[1] - pair[0] == counts[1] - counts[0]), "{counts:?}");
+}

@@ -64,7 +64,8 @@ mod root {
             a_hidden_file_stays_hidden_when_the_host_saves_it
             it_is_hidden_again_with_no_call_in_between
             hide_takes_patterns
-            a_sealed_file_stays_sealed_when_the_host_saves_it;
+            a_sealed_file_stays_sealed_when_the_host_saves_it
+            pins_hold_when_the_host_removes_another_pinned_folder;
     }
 }
 

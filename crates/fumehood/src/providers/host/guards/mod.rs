@@ -397,7 +397,7 @@ impl Guards {
             let hint = "hide their folders instead";
             return Err(Error::config(STEP, "there are too many files to hide", hint));
         }
-        // A pin copies the mounts in its folder, so the pins come first.
+        // A pin copies the mounts beneath it, so the pins come first.
         let mut entries = Vec::new();
         let on_the_way = stale.iter().flat_map(|(path, _)| path.ancestors().skip(1));
         for path in on_the_way.chain(self.triggers.links.iter().flat_map(|link| link.ancestors())) {

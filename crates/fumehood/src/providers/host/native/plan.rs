@@ -65,7 +65,7 @@ pub(super) fn plan(survey: &Survey, generated: &Path) -> Plan {
         around_workspace(survey, &nodes),
         guards(survey).into_iter().partition(|(_, node)| *node == Node::Pin),
     );
-    // A pin copies the mounts in its folder, so the pins come first.
+    // A pin copies the mounts beneath it, so the pins come first.
     let root = nodes
         .into_iter()
         .chain(pins)
