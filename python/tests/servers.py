@@ -34,20 +34,23 @@ class Server(http.server.ThreadingHTTPServer):
     def handle_error(self, *arguments):
         pass  # Some tests have a client refuse the certificate.
 
+    def listen_with(self, certificates):
+        if not certificates:
+            return "http"
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificates / "server.pem", certificates / "server.key")
+        self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        return "https"
+
 
 @contextlib.contextmanager
 def serve(folder, address="127.0.0.2", certificates=None):
     with Server((address, 0), partial(Handler, directory=folder)) as server:
-        if certificates:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificates / "server.pem", certificates / "server.key")
-            server.socket = context.wrap_socket(
-                server.socket, server_side=True, do_handshake_on_connect=False
-            )
+        scheme = server.listen_with(certificates)
         server.requests, server.gate = [], threading.Event()
         server.gate.set()
         server.host = f"{address}:{server.server_port}"
-        server.url = f"{'https' if certificates else 'http'}://{server.host}"
+        server.url = f"{scheme}://{server.host}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -69,8 +69,10 @@ def test_a_guests_own_install_is_private_and_importable_in_the_next_cell(index, 
         script = "it=$(which alpha-import); ln -s $it link; alpha-import beta; python $it beta; ./link beta"
         assert sandbox.run(f"{script}; rm link").stdout == "beta\n" * 3
         snapshot = sandbox.snapshot()
-    with Sandbox(packages=["alpha"], snapshot=snapshot) as restored:
-        assert restored.run("pip --version >&2 && alpha-import beta").stdout == "beta\n"
+    for mode in ("namespaces", "landlock"):
+        with Sandbox(packages=["alpha"], snapshot=snapshot, isolation=mode) as restored:
+            result = restored.run("pip --version >&2 && alpha-import beta && beta-import alpha")
+            assert result.stdout == "beta\nalpha\n", result
     with Sandbox(packages=["alpha"]) as another:
         assert not another.execute("import beta").success
 

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 
+from servers import Server
 from shell import IMAGES
 from waiting import eventually
 
@@ -48,7 +49,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(200 if is_known else 401, b'{"token": "granted"}')
         if given != "Bearer granted" and not self.path.startswith("/storage"):
             return self.answer(
-                401, b"", {"WWW-Authenticate": f'Bearer realm="http://{server.host}/token",service="s"'}
+                401,
+                b"",
+                {"WWW-Authenticate": f'Bearer realm="{server.scheme}://{server.host}/token",service="s"'},
             )
         name = self.path.rpartition("/")[2]
         if "/blobs/" in self.path and server.storage:
@@ -76,8 +79,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def stand_in(layout):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+def stand_in(layout, certificates=None):
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.scheme = server.listen_with(certificates)
         server.layout, server.host = layout, f"127.0.0.1:{server.server_port}"
         server.requests, server.faults, server.login, server.storage = [], [], None, None
         server.gate = threading.Event()

@@ -67,6 +67,17 @@ def test_a_registry_with_tls_and_a_password_takes_a_push(layout, tmp_path, certi
             assert read(Image.pull(name, **trust)) == "committed"
 
 
+def test_a_redirect_from_tls_to_plain_http_is_not_followed(layout, certificates):
+    layout.image(tar("f=private"))
+    with stand_in(layout, certificates) as registry, stand_in(layout) as storage:
+        registry.storage, trust = storage, {"ca_certs": [certificates / "ca.pem"]}
+        with pytest.raises(ProviderError, match="redirects to plain HTTP"):
+            Image.pull(f"{registry.host}/a", **trust)
+        assert storage.requests == []
+        registry.storage = None
+        assert read(Image.pull(f"{registry.host}/a", **trust)) == "private"
+
+
 def test_a_helper_gives_the_password_for_a_token_and_no_other_host_sees_either(layout, tmp_path, monkeypatch):
     layout.image(tar("f=private"))
     helper = tmp_path / "docker-credential-test"

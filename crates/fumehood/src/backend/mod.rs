@@ -20,6 +20,13 @@ pub(crate) const PROXY_PORT: u16 = 61080;
 pub(crate) const OWN: &str = "/.fumehood";
 /// The part of [`OWN`] that is written while the sandbox runs.
 pub(crate) const OWN_TEMP: &str = "/.fumehood/run";
+/// The folder among those files of the virtual environment that a guest installs into.
+pub(crate) const LAYER: &str = "venv";
+/// Starts a script that runs in the Python beside it, wherever a snapshot brings the two. Both `sh` and Python can read it.
+pub(crate) const RELOCATABLE_HEAD: &str = r#"#!/bin/sh
+'''exec' "$(dirname "$(readlink -f "$0")")/python" "$0" "$@"
+'''
+"#;
 pub(crate) const GENERATED_WORKSPACE: &str = "/workspace";
 pub(crate) const HOSTNAME: &str = "fumehood";
 /// The text of `/etc/hosts`.

@@ -44,9 +44,12 @@ pub(crate) async fn start(
         .map(|error| format!("The sandbox started cold, because its template failed: {}.", error.cause()));
     let mut core = Core::start(template.ok().flatten(), settings, hooks, rules, callbacks).await?;
     core.facts.warnings.extend(cold.into_iter().chain(warnings));
-    if let Some((_, archive)) = snapshot {
+    if let Some((snapshot, archive)) = snapshot {
         let warnings = snapshot::restore(&core, &archive).await?;
         core.facts.warnings.extend(warnings);
+        if snapshot.has_packages() {
+            packages::relocate_commands(&core).await;
+        }
     }
 
     let core = Arc::new(core.keep_if_asked()?);

@@ -1,12 +1,13 @@
 //! The API under different executors, and what `Drop` does.
 
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use executor_core::smol::SmolGlobal;
 use executor_core::tokio::TokioGlobal;
-use fumehood::{Limit, Sandbox};
+use fumehood::{CustomPolicy, DomainRequest, Limit, Sandbox};
 
-use crate::support::{Folder, SECOND, config, ok, py, start, value};
+use crate::support::{Folder, SECOND, config, eventually, ok, py, start, value};
 
 async fn exercise(sandbox: Sandbox) {
     sandbox.write_file("f", "42").await.unwrap();
@@ -44,6 +45,24 @@ fn callbacks_run_on_the_callers_executor() {
         ok(&Sandbox::with_config_and_executor(config, SmolGlobal).await.unwrap(), "true").await;
     });
     assert_eq!(*threads.lock().unwrap(), ["smol-1"; 2]);
+}
+
+#[tokio::test]
+async fn a_policy_that_blocks_takes_a_bounded_number_of_threads_and_holds_up_no_command() {
+    let (asked, gate) = (Arc::new(AtomicUsize::new(0)), Arc::new(OnceLock::new()));
+    let (count, opened) = (asked.clone(), gate.clone());
+    let policy = CustomPolicy::new(move |_: DomainRequest| {
+        count.fetch_add(1, Ordering::Relaxed);
+        let opened = opened.clone();
+        async move { *opened.wait() }
+    });
+    let sandbox = Sandbox::with_config(config().network(policy).build().unwrap()).await.unwrap();
+    let proxy = sandbox.proxy_url().replace("http://", "/dev/tcp/").replace(':', "/");
+    let hang_up = r"printf 'GET http://a.invalid/ HTTP/1.1\r\nHost: a\r\n\r\n' >&3; sleep 0.01";
+    ok(&sandbox, &format!("for _ in $(seq 200); do {{ {hang_up}; }} 3<>{proxy}; done")).await;
+    eventually("the checks have begun", || asked.load(Ordering::Relaxed) >= 128);
+    assert_eq!((&*ok(&sandbox, "echo answers").await, asked.load(Ordering::Relaxed)), ("answers", 128));
+    gate.set(false).unwrap();
 }
 
 #[tokio::test]

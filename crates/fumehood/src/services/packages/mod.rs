@@ -5,6 +5,7 @@
 
 mod build;
 mod installer;
+mod relocate;
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -16,6 +17,7 @@ use ring::digest::{SHA256, digest};
 use serde_json::json;
 
 use self::installer::{InstallerSettings, check_out_of_reach};
+pub(crate) use self::relocate::relocate_commands;
 #[cfg(target_os = "linux")]
 use super::images;
 use crate::settings::{Root, Settings};

@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use fumehood_jail::plan::Node;
 use serde_json::Value;
 
+use crate::backend::{LAYER, RELOCATABLE_HEAD};
 use crate::system::discover::Python;
 
 /// `temp` is the guest's folder for our temporary files.
 pub(super) fn prefix(temp: impl AsRef<Path>) -> PathBuf {
-    temp.as_ref().join("venv")
+    temp.as_ref().join(LAYER)
 }
 
 /// The commands of the environment beneath, such as `pytest`, whose first line would run them without the layer.
@@ -67,8 +68,7 @@ pub(super) fn nodes(python: &Python, scripts: &[PathBuf], temp: &Path) -> Vec<(P
     all.into_iter().map(|(path, node)| (prefix.join(path), node)).collect()
 }
 
-/// Makes this `call` of `runpy` in the Python beside it, wherever a snapshot brings the two. Both `sh` and Python can run it.
+/// Makes this `call` of `runpy`.
 fn script(call: &str) -> Node {
-    let execute = r#"'''exec' "$(dirname "$(readlink -f "$0")")/python" "$0" "$@""#;
-    Node::Script(format!("#!/bin/sh\n{execute}\n'''\nimport runpy\nrunpy.{call}\n").into())
+    Node::Script(format!("{RELOCATABLE_HEAD}import runpy\nrunpy.{call}\n").into())
 }

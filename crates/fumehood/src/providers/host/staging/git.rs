@@ -9,6 +9,8 @@ use std::path::{Component, Path, PathBuf};
 use fumehood_guard::{MAX_INDEX, c_path, git_dir_of, read_index, walk};
 use ring::digest::{Context, SHA256};
 
+use super::scan::open_hosts;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Part {
     /// The host may need any of these whatever the guest thinks, so they are only ever added.
@@ -87,11 +89,7 @@ impl Packed {
             return false;
         };
         let (file, name) = (folder.join("packed-refs"), reference.strip_prefix(folder).unwrap_or(reference));
-        let read = |file: &PathBuf| {
-            packed_references(
-                walk::open(file, rustix::fs::OFlags::RDONLY).map(Into::into).map_err(Into::into),
-            )
-        };
+        let read = |file: &PathBuf| packed_references(open_hosts(file));
         is_new(&file) && self.0.entry(file).or_insert_with_key(read).contains_key(name)
     }
 }
