@@ -98,7 +98,7 @@ def cli(*above: str) -> Iterator[str]:
         if command != "help":
             yield " ".join([*above, command])
             words = re.findall(
-                r"^ {2,6}((?:-\w, )?--?[\w-]+(?: <.*?>)?|[<\[][A-Z]+[>\]]\.*)(?:  |$)",
+                r"^ {2,6}((?:-\w, )?--?[\w-]+(?: \[?<.*?>\]?)?|[<\[][A-Z]+[>\]]\.*)(?:  |$)",
                 run(*above, command, "-h"),
                 re.MULTILINE,
             )

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::walk;
 
@@ -21,6 +22,13 @@ type Stamp = (u64, i64, i64);
 pub struct Gitlinks(HashMap<PathBuf, (Stamp, Vec<PathBuf>)>);
 
 impl Gitlinks {
+    /// Whether one of the indexes that have been read was written after `time`.
+    pub fn changed_after(&self, time: SystemTime) -> bool {
+        let changed =
+            |(_, seconds, nanos): Stamp| UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanos as u32);
+        self.0.values().any(|(stamp, _)| changed(*stamp) > time)
+    }
+
     /// Their paths from the top of the work tree.
     pub(crate) fn of(&mut self, git_dir: &Path) -> &[PathBuf] {
         let index = git_dir.join("index");

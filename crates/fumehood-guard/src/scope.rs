@@ -38,6 +38,16 @@ impl Scope {
             && !path.components().any(|it| it == Component::ParentDir)
     }
 
+    /// Follows a folder that has been renamed.
+    pub fn rename(&mut self, from: &Path, to: &Path) {
+        let renamed = |path: PathBuf| {
+            path.strip_prefix(from).map_or(path.clone(), |rest| to.iter().chain(rest).collect())
+        };
+        for paths in [&mut self.roots, &mut self.excluded, &mut self.trusted, &mut self.named] {
+            *paths = std::mem::take(paths).into_iter().map(renamed).collect();
+        }
+    }
+
     /// Whether a file, or a folder with all in it, was made and last changed while the guest was [idle](Self::idle).
     /// No process can set either time.
     pub(crate) fn is_hosts(&self, path: &Path) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -23,23 +23,41 @@ const MOST_FOLDERS: usize = 8 << 20;
 const MOST_LEFT: usize = 1 << 20;
 const MOST_WARNINGS: usize = 20;
 
+/// Device, inode and birth time. These tell one file from the next, even if the inode's number is used again.
+pub type Identity = (u64, u64, Option<SystemTime>);
+
+/// That of a file.
+pub fn identity(found: &Metadata) -> Identity {
+    (found.dev(), found.ino(), found.created().ok())
+}
+
 /// What a sweep of the known repositories saw. While the guest stays idle, it tells the host's new triggers from those
 /// that the guest left.
 #[derive(Debug, Clone)]
 pub struct Swept {
+    /// The known folders that did not exist count too.
     folders: BTreeSet<PathBuf>,
-    /// The guest's triggers in those, which may stay as they are.
+    /// The guest's triggers in those, which may stay as they are, and the named paths that may hold one.
     left: BTreeSet<PathBuf>,
     /// When it ended.
     pub at: SystemTime,
+    /// The sealed files that have left their paths since. A seal moves with its file, so they are still the host's.
+    pub moved: BTreeSet<Identity>,
 }
 
 impl Swept {
     /// Whether a trigger of `folder` has appeared since.
     pub fn lacked(&self, folder: &Path, trigger: &Path) -> bool {
+        let is_hosts =
+            |it @ (.., born): Identity| born.is_some_and(|born| born > self.at || self.moved.contains(&it));
         // The clock of files runs up to a tick behind, so it cannot decide alone.
         (self.folders.contains(folder) && !self.left.contains(trigger))
-            || trigger.symlink_metadata().and_then(|found| found.created()).is_ok_and(|born| born > self.at)
+            || trigger.symlink_metadata().is_ok_and(|found| is_hosts(identity(&found)))
+    }
+
+    /// Whether nothing of the guest's lay at or on the way to one of [`Scope::named`].
+    pub fn was_clear(&self, named: &Path) -> bool {
+        !self.left.contains(named)
     }
 }
 
@@ -58,11 +76,14 @@ impl Scope {
             folders.insert(folder.path.clone());
             sweep.folder(folder);
         });
-        let left = std::mem::take(&mut sweep.left);
+        let mut left = std::mem::take(&mut sweep.left);
         let (mut warnings, denials) = sweep.finish();
         let retried = (was_denied || !denials.is_empty()).then(with_more_rights).flatten();
         warnings.extend(retried.unwrap_or(denials));
-        (Swept { folders, left, at: SystemTime::now() }, warnings)
+        let is_absent = |path: &Path| walk::open(path, OFlags::PATH).err() == Some(rustix::io::Errno::NOENT);
+        folders.extend(Vec::from_iter(known.difference(&folders).filter(|path| is_absent(path)).cloned()));
+        left.extend(self.named.difference(&self.trusted).filter(|path| !is_absent(path)).cloned());
+        (Swept { folders, left, at: SystemTime::now(), moved: BTreeSet::new() }, warnings)
     }
 
     /// Sweeps every folder. Returns warnings, and whether the walk got everywhere.

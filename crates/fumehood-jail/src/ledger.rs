@@ -4,6 +4,7 @@
 //! sandbox) removes what the record lists, and sweeps the folders that the guest could write. A record is an
 //! append-only series of entries: a kind byte, a path and a NUL.
 
+use std::collections::BTreeSet;
 use std::ffi::{CString, OsStr, OsString};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -20,7 +21,7 @@ use crate::ids::Ids;
 use crate::{cgroup, task};
 
 /// What an entry says of its path.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 #[repr(u8)]
 pub enum Item {
     /// A folder to remove with its contents.
@@ -37,8 +38,8 @@ pub enum Item {
     Excluded = b'x',
     /// One of [`Scope::trusted`].
     Trusted = b't',
-    /// A path that is no longer [`Self::Trusted`].
-    Untrusted = b'u',
+    /// A path that is no longer a [`Self::Root`], [`Self::Excluded`] or [`Self::Trusted`].
+    Forgotten = b'u',
     /// One of [`Scope::named`].
     Named = b'n',
     /// One of [`Scope::hooks_paths`].
@@ -148,21 +149,23 @@ impl Entries {
     }
 
     fn scope(&self) -> Scope {
-        let [roots, excluded, named, hooks_paths] =
-            [Item::Root, Item::Excluded, Item::Named, Item::HooksPath]
-                .map(|item| self.of(item).map(Path::to_owned).collect());
+        let [named, hooks_paths] =
+            [Item::Named, Item::HooksPath].map(|item| self.of(item).map(Path::to_owned).collect());
+        let [roots, excluded, trusted] = [Item::Root, Item::Excluded, Item::Trusted].map(|item| {
+            let mut paths = BTreeSet::new();
+            for (kind, path) in self.all() {
+                if kind == item as u8 {
+                    paths.insert(path.to_owned());
+                } else if kind == Item::Forgotten as u8 {
+                    paths.remove(path);
+                }
+            }
+            paths
+        });
         let time = |text: &str| Some(UNIX_EPOCH + Duration::from_nanos(text.parse().ok()?));
         let times = self.of(Item::Idle).last().and_then(|text| text.to_str()?.split_once(' '));
         let idle = times.and_then(|(start, end)| Some(time(start)?..time(end)?));
-        let mut scope = Scope { roots, excluded, named, hooks_paths, idle, ..Scope::default() };
-        for (kind, path) in self.all() {
-            if kind == Item::Trusted as u8 {
-                scope.trusted.insert(path.to_owned());
-            } else if kind == Item::Untrusted as u8 {
-                scope.trusted.remove(path);
-            }
-        }
-        scope
+        Scope { roots, excluded, trusted, named, hooks_paths, idle }
     }
 
     /// Each [`Item::Lent`] that is to stay.

@@ -113,6 +113,14 @@ def test_nothing_is_applied_that_the_hosts_git_would_run(repository, tmp_path, a
     assert not mark.exists() and not list(repository.rglob("*.quarantined"))
 
 
+def test_a_granted_hook_or_config_is_shown_before_it_is_applied(repository):
+    with staged(repository, write=[repository / ".git/hooks", repository / ".git/config"]) as sandbox:
+        ok(sandbox, "echo x > .git/hooks/pre-push; git config core.pager cat; git commit -qm x --allow-empty")
+        expected = {".git/hooks/pre-push": "added", ".git/config": "modified"}
+        assert all(f"# {path}: changed" in sandbox.diff() for path in expected)
+        assert listed(sandbox.changes()) == listed(sandbox.apply()) == expected
+
+
 def test_harmless_keys_arrive_and_a_held_path_is_applied_when_it_is_named(repository):
     with staged(repository, write=[repository / ".mcp.json"]) as sandbox:
         ok(

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, Mode, OFlags, StatxAttributes, StatxFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags, StatVfsMountFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::thread::move_into_link_name_space;
 
@@ -27,6 +27,10 @@ pub(super) const PINS: &str = ".fumehood/pins/stack";
 /// A bind of this holds one pin, on the mount point of its kind.
 const HOLDER: &str = ".fumehood/pins/holder";
 
+fn empty(is_folder: bool) -> &'static Path {
+    Path::new(if is_folder { EMPTY_FOLDER } else { EMPTY_FILE })
+}
+
 fn point_for(is_folder: bool) -> &'static Path {
     Path::new(if is_folder { "folder" } else { "file" })
 }
@@ -43,21 +47,51 @@ pub(super) fn prepare(mount_points: &mut MountPoints) -> rustix::io::Result<()> 
     fs::chmodat(stack.folder, ".", Mode::empty(), AtFlags::empty())
 }
 
-/// Mounts one guard, unless there is nothing at its path.
+/// How often a guard is tried while the host keeps replacing what lies at its path.
+const TRIES: usize = 8;
+/// What a lookup gives once the host has removed a path, or has put a file or a link in place of a folder on the way.
+const GONE: [Errno; 3] = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
+
+/// Mounts one guard of a new sandbox, unless there is nothing at its path. A link on the way was planted since the survey.
 pub(super) fn mount(root: &OwnedFd, entry: &Entry) -> io::Result<()> {
+    at_path(root, entry, &[Errno::NOENT], |target| cover(root, entry, target)).map(drop)
+}
+
+/// Mounts one guard of an earlier plan, unless its path has gone. The owner finds where that leads now.
+pub(super) fn mount_again(root: &OwnedFd, entry: &Entry) -> io::Result<()> {
+    at_path(root, entry, &GONE, |target| cover(root, entry, target)).map(drop)
+}
+
+/// Acts on the file at a guard's path, or gives `None` if its lookup fails in an `expected` way.
+fn at_path<T>(
+    root: &OwnedFd,
+    entry: &Entry,
+    expected: &[Errno],
+    act: impl Fn(&OwnedFd) -> io::Result<T>,
+) -> io::Result<Option<T>> {
+    let mut retries = 1..TRIES;
+    loop {
+        let target = match locate(root, entry.path.strip_prefix("/").map_err(io::Error::other)?) {
+            Err(error) if expected.contains(&error) => return Ok(None),
+            found => found?,
+        };
+        let has_gone = |error: &io::Error| Errno::from_io_error(error).is_some_and(|it| GONE.contains(&it));
+        match act(&target) {
+            Err(error) if has_gone(&error) && retries.next().is_some() => {}
+            outcome => return outcome.map(Some),
+        }
+    }
+}
+
+fn cover(root: &OwnedFd, entry: &Entry, target: &OwnedFd) -> io::Result<()> {
     let path = entry.path.strip_prefix("/").map_err(io::Error::other)?;
     let (parent, name) = path.parent().zip(path.file_name().map(Path::new)).ok_or(Errno::INVAL)?;
     let parent = &Path::new(".").join(parent);
-    let target = match locate(root, path) {
-        Err(Errno::NOENT) => return Ok(()),
-        found => found?,
-    };
     let read_only = |base: &OwnedFd, path: &Path, recursive| {
         let tree = clone_tree(base, path)?;
         sys::set_mount_attributes(tree.as_fd(), READ_ONLY, None, recursive).map(|()| tree)
     };
-    let empty =
-        |is_folder| read_only(root, Path::new(if is_folder { EMPTY_FOLDER } else { EMPTY_FILE }), true);
+    let empty = |is_folder| read_only(root, empty(is_folder), true);
     let stack = |holder: OwnedFd| {
         attach(&holder, root, Path::new(PINS))?;
         attach(empty(true)?, root, Path::new(PINS))?;
@@ -67,8 +101,7 @@ pub(super) fn mount(root: &OwnedFd, entry: &Entry) -> io::Result<()> {
         // The kernel refuses to rename or remove a mount point of any mount in the namespace. The pin is mounted on a
         // second bind of the path, so that renames across the first do not fail with EXDEV.
         Node::Pin => {
-            let (holder, is_folder) =
-                (stack(read_only(root, Path::new(HOLDER), true)?)?, is_folder(&target)?);
+            let (holder, is_folder) = (stack(read_only(root, Path::new(HOLDER), true)?)?, is_folder(target)?);
             attach(read_only(root, path, true)?, &holder, point_for(is_folder))?;
             return Ok(attach(empty(is_folder)?, &holder, point_for(is_folder))?);
         }
@@ -82,14 +115,27 @@ pub(super) fn mount(root: &OwnedFd, entry: &Entry) -> io::Result<()> {
             read_only(&holder, name, false)?
         }
         Node::SealAround => read_only(root, path, false)?,
-        _ => empty(is_folder(&target)?)?,
+        _ => empty(is_folder(target)?)?,
     };
     Ok(attach(tree, locate(root, parent)?, name)?)
 }
 
-/// Enters a running sandbox and mounts the guards that are missing. Says of each entry whether it was missing.
+/// A mount moves with its file, so the one at a path may be another guard's.
+fn is_in_place(root: &OwnedFd, node: &Node, target: &OwnedFd) -> io::Result<bool> {
+    let attributes = fs::statx(target, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?.stx_attributes;
+    let inode = |file: &OwnedFd| fs::fstat(file).map(|found| (found.st_dev, found.st_ino));
+    Ok(match node {
+        _ if !attributes.contains(StatxAttributes::MOUNT_ROOT) => false,
+        Node::Pin => true,
+        Node::Hide => inode(target)? == inode(&locate(root, empty(is_folder(target)?))?)?,
+        _ => fs::fstatvfs(target)?.f_flag.contains(StatVfsMountFlags::RDONLY),
+    })
+}
+
+/// Enters a running sandbox and mounts the guards that are missing. Says of each entry whether it was missing, or
+/// `None` if its path has gone.
 /// `fds` are what [`Request::Namespaces`](crate::protocol::Request::Namespaces) gives.
-pub(crate) fn restore(fds: &[OwnedFd], user: HostUser, entries: &[Entry]) -> Result<Vec<bool>> {
+pub(crate) fn restore(fds: &[OwnedFd], user: HostUser, entries: &[Entry]) -> Result<Vec<Option<bool>>> {
     let (root, namespaces) = fds.split_last().ok_or(Errno::INVAL).step("enter the sandbox")?;
     let enter = || {
         if user == HostUser::Unprivileged {
@@ -102,14 +148,10 @@ pub(crate) fn restore(fds: &[OwnedFd], user: HostUser, entries: &[Entry]) -> Res
     };
     enter().step("enter the sandbox")?;
     let restore = |entry: &Entry| {
-        let found = locate(root, entry.path.strip_prefix("/").unwrap_or(&entry.path));
-        match found.and_then(|file| fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::empty())) {
-            Ok(found) if !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => {
-                mount(root, entry).map(|()| true)
-            }
-            Ok(_) | Err(Errno::NOENT | Errno::NOTDIR) => Ok(false),
-            Err(error) => Err(error.into()),
-        }
+        at_path(root, entry, &GONE, |target| match is_in_place(root, &entry.node, target)? {
+            true => Ok(false),
+            false => cover(root, entry, target).map(|()| true),
+        })
     };
     entries.iter().map(|entry| restore(entry).step(format_args!("guard {:?}", entry.path))).collect()
 }

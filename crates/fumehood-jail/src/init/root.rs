@@ -310,7 +310,8 @@ impl Root {
                 new_filesystem(fs_context("devpts")?, &options, flags)?
             }
             Node::Pin | Node::Seal | Node::SealAs(_) | Node::SealAround | Node::Hide => {
-                return guards::mount(&self.mount, entry);
+                let is_fork = self.from_parent.as_ref().is_some_and(|it| !it.folders.is_empty());
+                return if is_fork { guards::mount_again } else { guards::mount }(&self.mount, entry);
             }
         };
         let wants_folder = is_folder(&tree)?;

@@ -102,7 +102,7 @@ pub(crate) fn remount(
                     overlay(root, staged, |source, access| trees.take(index, source, access))?
                 }
                 Node::Host { source, access } => trees.take(index, source, *access)?,
-                _ => return guards::mount(root, entry),
+                _ => return guards::mount_again(root, entry),
             };
             let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
             Ok(attach(tree, locate(root, &Path::new(".").join(parent))?, Path::new(name))?)

@@ -66,7 +66,8 @@ impl Provider {
             && Self::of_sandbox(id).is_none_or(|provider| provider.name != self.name)
         {
             let cause = "it is not the id of a container or a Pod of this provider's";
-            return Err(Error::config(format_args!("attach to {id:?}"), cause, "give what `id` returned"));
+            let hint = "give what `id` returned, or for a detached sandbox use `fumehood exec`";
+            return Err(Error::config(format_args!("attach to {id:?}"), cause, hint));
         }
         let Some(&(setting, needed)) = settings.needs.iter().find(|(_, needed)| !self.meets(*needed)) else {
             return self.check_isolation(settings, self.isolation);

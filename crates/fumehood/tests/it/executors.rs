@@ -56,7 +56,8 @@ async fn a_policy_that_blocks_takes_a_bounded_number_of_threads_and_holds_up_no_
         let opened = opened.clone();
         async move { *opened.wait() }
     });
-    let sandbox = Sandbox::with_config(config().network(policy).build().unwrap()).await.unwrap();
+    let sandbox = start(config()).await;
+    sandbox.set_network_policy(policy).await.unwrap();
     let proxy = sandbox.proxy_url().replace("http://", "/dev/tcp/").replace(':', "/");
     let hang_up = r"printf 'GET http://a.invalid/ HTTP/1.1\r\nHost: a\r\n\r\n' >&3; sleep 0.01";
     ok(&sandbox, &format!("for _ in $(seq 200); do {{ {hang_up}; }} 3<>{proxy}; done")).await;

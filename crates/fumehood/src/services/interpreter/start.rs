@@ -128,8 +128,11 @@ impl Worker {
             (Ok((Some(problem), _)), Some(hint)) => Err(refusal(&problem, hint)),
             (Err(_), Some(hint)) => Err(refusal(startup_output.finish().stderr_text().trim(), hint)),
             (Ok((Some(problem), _)), None) => {
-                let is_kernel = matches!(self.language, Language::Kernel(_));
-                let hint = if is_kernel { language::CHOICES } else { "change that setting" };
+                let hint = match self.language {
+                    Language::Kernel(_) => language::CHOICES,
+                    Language::TypeScript => "put a newer Node on the PATH",
+                    _ => "change that setting",
+                };
                 Err(Error::config(step, text::shorten(&problem, 2000), hint))
             }
             (Err(status), None) if status.exit_code() == 127 => Err(Error::unsupported(

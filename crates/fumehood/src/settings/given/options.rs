@@ -112,7 +112,7 @@ table! {
             get: Option<ByteSize> => *max_disk,
             flag: Option<ByteSize> => Builder::max_disk, (long, value_name = "SIZE", value_parser = flags::size_limit,
                 allow_hyphen_values = true,
-                help = "How much the guest may add to its workspace and write grants, or `none` [default: 32G]"),
+                help = "How much the guest may add to its workspace and write grants, or `none`. A size puts a generated workspace in memory [default: 32G]"),
         }
         /// The time limit of each command and cell. The default is 30 seconds.
         timeout: Option<TimeLimit> {

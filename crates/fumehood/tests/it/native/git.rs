@@ -6,9 +6,9 @@ use std::process::Command;
 
 use crate::support::{Folder, config, ok, sh, start};
 
-const COMMIT: &str = "git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m";
+pub(super) const COMMIT: &str = "git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m";
 
-fn on_host(folder: &Path, script: &str) {
+pub(super) fn on_host(folder: &Path, script: &str) {
     let mut command = Command::new("bash");
     assert!(
         command

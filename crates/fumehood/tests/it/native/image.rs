@@ -66,6 +66,14 @@ mod root {
             hide_takes_patterns
             a_sealed_file_stays_sealed_when_the_host_saves_it
             pins_hold_when_the_host_removes_another_pinned_folder;
+        host_changes:
+            a_guarded_link_stays_guarded_when_the_host_replaces_it
+            a_read_grant_in_the_workspace_stays_read_only
+            a_sealed_file_that_is_moved_to_a_hidden_path_is_hidden
+            the_hosts_files_are_guarded_where_it_moves_them
+            a_checkout_on_the_host_brings_guarded_files_and_takes_them_away
+            folders_that_come_and_go_while_guards_are_mounted_end_nothing
+            moving_the_workspace_ends_the_sandbox_and_it_is_swept_there;
     }
 }
 

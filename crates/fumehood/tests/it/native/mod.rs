@@ -4,6 +4,7 @@ mod abuse;
 mod files;
 mod git;
 mod guards;
+mod host_changes;
 mod image;
 mod integrity;
 mod isolation;

@@ -72,7 +72,7 @@ impl Hidden {
         })
     }
 
-    fn may_hold_a_match(&self, folder: &Path) -> bool {
+    pub(super) fn may_hold_a_match(&self, folder: &Path) -> bool {
         self.patterns.iter().any(|Rooted { base, depth, .. }| match folder.strip_prefix(base) {
             Ok(inner) => depth.is_none_or(|depth| inner.iter().count() < depth),
             Err(_) => base.starts_with(folder),

@@ -4,22 +4,25 @@
 //! So guards are mounted again as soon as inotify reports the change, and checked before every call.
 
 pub(super) mod git_config;
+mod grants;
+mod guard;
 mod hidden;
 mod inotify;
 mod triggers;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use fumehood_guard::{Gitlinks, Swept, config, walk};
 use fumehood_jail::Failure;
 use fumehood_jail::ledger::{self, Item};
-use fumehood_jail::plan::{Entry, Node};
+use fumehood_jail::plan::{Access, Entry, Node};
 use fumehood_jail::protocol::{FileCall, FileReply, Request};
 
+use self::grants::{Loss, OpenGrant};
+use self::guard::{Event, Guard, Stamp, stamp};
 pub(crate) use self::hidden::Hidden;
 use self::inotify::{Changes, Watches};
 use self::triggers::MOST_GUARDS;
@@ -27,36 +30,12 @@ pub(crate) use self::triggers::{MAX_INCLUDE_DEPTH, Sealed, Triggers, include_pat
 use super::socket::{self, Socket};
 use super::with_launcher;
 use crate::system::discover::trace;
+use crate::system::state;
 use crate::values::{Error, Result};
 
 const STEP: &str = "guard the workspace";
-/// An editor that saves by removing and creating is done within this time. A later file may be the guest's.
-const SAVE_WINDOW: Duration = Duration::from_millis(100);
 /// The most that the kernel's coarse clock, which gives file times, runs behind.
 const TICK: Duration = Duration::from_millis(10);
-
-/// Device, inode, birth time and ctime: these tell one file at a path from the next, even if the inode number is
-/// reused. A file's ctime also shows an edit in place. A folder's changes too often to be of use.
-type Stamp = (u64, u64, Option<SystemTime>, Option<(i64, i64)>);
-
-fn stamp(path: &Path) -> Option<Stamp> {
-    let found = path.symlink_metadata().ok()?;
-    Some((
-        found.dev(),
-        found.ino(),
-        found.created().ok(),
-        (!found.is_dir()).then(|| (found.ctime(), found.ctime_nsec())),
-    ))
-}
-
-struct Guard {
-    node: Node,
-    /// The file's stamp when its mount was last confirmed.
-    stamp: Option<Stamp>,
-    missing_since: Option<Instant>,
-    /// For git's config: the text at that time.
-    text: Option<Vec<u8>>,
-}
 
 pub(crate) struct Guards {
     triggers: Triggers,
@@ -66,11 +45,15 @@ pub(crate) struct Guards {
     pins: BTreeMap<PathBuf, Option<Stamp>>,
     /// The names that a hidden path goes by, the links on the way included.
     hidden_names: BTreeSet<PathBuf>,
+    /// The grants that have guards, or are swept.
+    grants: Vec<OpenGrant>,
     watches: Watches,
     gitlinks: Gitlinks,
     /// Init's answer to [`Request::Activity`] before the last sweep.
     activity: Option<u64>,
     swept: Option<Swept>,
+    /// When every folder was last searched for the host's triggers, unless one has left its path since.
+    walked: Option<SystemTime>,
     /// When the guards were made.
     started: SystemTime,
     record: PathBuf,
@@ -97,10 +80,12 @@ impl Guards {
             mounts,
             pins,
             hidden_names,
+            grants: Vec::new(),
             watches,
             gitlinks,
             activity: Some(0),
             swept: None,
+            walked: Some(SystemTime::now()),
             started: SystemTime::now(),
             record,
             warnings,
@@ -110,14 +95,31 @@ impl Guards {
         for Entry { path, node } in
             entries.into_iter().flatten().filter(|entry| !entry.path.starts_with("/proc"))
         {
+            let is_in_reach = path.parent().is_some_and(|parent| this.triggers.scope.contains(parent));
             match node {
+                Node::Pin if is_in_reach && path.is_symlink() => this.track(path, Node::Pin, true),
                 Node::Pin => drop(this.pins.insert(path.clone(), stamp(path))),
                 Node::Seal | Node::SealAs(_) | Node::Hide => this.track(path, node.clone(), true),
+                Node::Host { access: Access::Read, .. } if is_in_reach => this.track(path, Node::Seal, true),
                 _ => {}
             }
         }
         this.trace_hidden();
+        this.grants = this.open_grants()?;
         Ok(Some(this))
+    }
+
+    /// A grant in a folder that the guest can write is kept track of with the rest of that folder.
+    fn open_grants(&self) -> Result<Vec<OpenGrant>> {
+        let (scope, hidden) = (&self.triggers.scope, &self.hidden);
+        let hides = |grant: &&PathBuf| {
+            let has_hidden = self.hidden_names.iter().any(|name| name.starts_with(grant));
+            !hidden.is_copied(grant) && (has_hidden || hidden.may_hold_a_match(grant))
+        };
+        let grants = BTreeSet::from_iter(hidden.grants.iter().filter(hides).chain(&scope.roots));
+        let is_outermost =
+            |grant: &&PathBuf| grant.is_dir() && grant.parent().is_none_or(|it| !scope.contains(it));
+        grants.into_iter().filter(is_outermost).map(|grant| OpenGrant::new(grant)).collect()
     }
 
     /// The host's files show in a fork wherever it has no copy, so there it hides what its parent does. Nothing of it is
@@ -159,7 +161,13 @@ impl Guards {
 
     fn note_scope(&self) -> Result<()> {
         ledger::note_scope(&self.record, &self.triggers.scope)
-            .map_err(|error| crate::system::state::unusable(&self.record, error))
+            .map_err(|error| state::unusable(&self.record, error))?;
+        let mut missing = self.mounts.iter().flatten().filter(|(_, guard)| guard.is_missing());
+        missing.try_for_each(|(path, _)| self.note(Item::Forgotten, path))
+    }
+
+    fn note(&self, item: Item, path: &Path) -> Result<()> {
+        ledger::note(&self.record, item, path).map_err(|error| state::unusable(&self.record, error))
     }
 
     fn config_text(&self, path: &Path) -> Option<Vec<u8>> {
@@ -175,11 +183,10 @@ impl Guards {
         };
         if self.mounts.as_ref().is_some_and(|mounts| !is_covered(mounts)) {
             self.watch_around(path);
-            let (stamp, text) =
-                (stamp(path).filter(|_| is_mounted), self.config_text(path).filter(|_| node != Node::Hide));
+            let text = self.config_text(path).filter(|_| node != Node::Hide);
             self.mounts
                 .get_or_insert_default()
-                .insert(path.to_owned(), Guard { node, stamp, missing_since: None, text });
+                .insert(path.to_owned(), Guard::new(path, node, is_mounted, text));
         }
     }
 
@@ -206,6 +213,9 @@ impl Guards {
             if existing == path && self.hidden.can_cover(&real) {
                 self.track(&real, Node::Hide, false);
             }
+            for link in &traced.links {
+                self.triggers.scope.contains(&link.path).then(|| self.track(&link.path, Node::Pin, false));
+            }
             for name in traced.links.into_iter().map(|link| link.path).chain([real]) {
                 self.watch_around(&name);
                 self.hidden_names.insert(name);
@@ -226,11 +236,10 @@ impl Guards {
     /// Call just before the guest runs something.
     pub(super) fn before_call(&mut self, init: &Socket) -> Result<()> {
         self.remount(init, true)?;
-        // The guest runs next, so a file that appears from here on is not the end of an editor's save.
-        let mounts = self.mounts.iter_mut().flat_map(BTreeMap::values_mut);
-        mounts
-            .filter_map(|guard| guard.missing_since.as_mut())
-            .for_each(|since| *since = since.checked_sub(SAVE_WINDOW).unwrap_or(*since));
+        if self.mounts.iter().flatten().any(|(_, guard)| guard.is_missing()) {
+            self.mounts.iter_mut().flatten().for_each(|(_, guard)| guard.end_save_window());
+            self.remount(init, true)?;
+        }
         self.adopt(init).map(drop)
     }
 
@@ -255,8 +264,7 @@ impl Guards {
         self.before_call(init)?;
         let idle = self.swept.as_ref().map_or(self.started, |swept| swept.at)..SystemTime::now() - TICK;
         if !idle.is_empty() && self.is_idle(init)? {
-            ledger::note_idle(&self.record, idle)
-                .map_err(|error| crate::system::state::unusable(&self.record, error))?;
+            ledger::note_idle(&self.record, idle).map_err(|error| state::unusable(&self.record, error))?;
         }
         Ok(())
     }
@@ -273,6 +281,12 @@ impl Guards {
         }
         let mut found = self.triggers.clone();
         found.adopt(&mut self.gitlinks, self.swept.as_ref());
+        // A checkout or a rename may have put triggers where none was known.
+        let idle_since = self.swept.as_ref().map_or(self.started, |swept| swept.at);
+        if self.walked.is_none_or(|walked| self.gitlinks.changed_after(walked.max(idle_since))) {
+            self.walked = Some(SystemTime::now());
+            found.adopt_everywhere(self.swept.as_ref());
+        }
         let count = |it: &Triggers| (it.scope.trusted.len(), it.scope.named.len());
         if count(&found) == count(&self.triggers) {
             return Ok(true);
@@ -284,11 +298,13 @@ impl Guards {
         self.triggers = found;
         self.note_scope()?;
         self.triggers.sealed.clone().iter().for_each(|(path, kind)| self.track(path, kind.node(path), false));
+        self.triggers.links.clone().iter().for_each(|link| self.track(link, Node::Pin, false));
         self.remount(init, true).map(|()| true)
     }
 
     /// Mounts the missing guards. Unless `is_thorough`, only a change that inotify reported starts a check.
     fn remount(&mut self, init: &Socket, is_thorough: bool) -> Result<()> {
+        self.check_grants()?;
         let Some(mounts) = &self.mounts else { return Ok(()) };
         let changed = self.watches.take();
         let concerns = |path: &PathBuf| {
@@ -322,6 +338,8 @@ impl Guards {
         let were_lacking = self.mount(init, &stale)?;
         for ((path, stamp), was_lacking) in stale.into_iter().zip(were_lacking) {
             self.watch_around(&path);
+            // It stays stale, and is tried again.
+            let Some(was_lacking) = was_lacking else { continue };
             let before = self.mounts.as_mut().and_then(|mounts| mounts.get_mut(&path)?.text.take());
             if let Some(before) = before.filter(|_| was_lacking)
                 && !self.is_idle(init)?
@@ -336,31 +354,64 @@ impl Guards {
         Ok(())
     }
 
-    /// The guards whose file has changed. A sealed file that the host has removed is no longer trusted.
+    /// No guard holds in a grant that has been moved, so that is an error. The last sweep goes to where it lies now.
+    fn check_grants(&mut self) -> Result<()> {
+        while let Some((index, loss)) =
+            self.grants.iter().enumerate().find_map(|(at, it)| Some((at, it.loss()?)))
+        {
+            let (path, scope) = (self.grants.swap_remove(index).path, &mut self.triggers.scope);
+            let roots = Vec::from_iter(scope.roots.iter().filter(|root| root.starts_with(&path)).cloned());
+            match &loss {
+                Loss::Removed => scope.roots.retain(|root| !roots.contains(root)),
+                Loss::MovedTo(new) => scope.rename(&path, new),
+            }
+            self.note_scope()?;
+            roots.iter().try_for_each(|root| self.note(Item::Forgotten, root))?;
+            let Loss::MovedTo(new) = loss else {
+                self.mounts.iter_mut().for_each(|mounts| mounts.retain(|it, _| !it.starts_with(&path)));
+                let path = path.display();
+                self.warnings.push(format!(
+                    "{path} was removed on the host. The guest sees no folder that takes its place."
+                ));
+                continue;
+            };
+            let cause = format!("{} was moved to {} on the host", path.display(), new.display());
+            return Err(Error::config(STEP, cause, "start a sandbox on the new path"));
+        }
+        Ok(())
+    }
+
+    /// The guards whose file has changed. The sweep no longer spares a path from which the host has removed its file.
     fn stale(&mut self) -> Result<Vec<(PathBuf, Stamp)>> {
-        let (mut stale, mut notes, Triggers { scope, sealed, .. }) =
-            (Vec::new(), Vec::new(), &mut self.triggers);
+        let (mut stale, mut notes, mut missing) = (Vec::new(), Vec::new(), Vec::new());
         self.mounts.get_or_insert_default().retain(|path, guard| {
             let now = stamp(path);
-            if guard.node != Node::Hide {
-                if guard.missing_since.is_some_and(|since| since.elapsed() >= SAVE_WINDOW) {
-                    scope.trusted.remove(path);
-                    sealed.remove(path);
-                    return false;
-                }
-                if now.is_some() == guard.missing_since.is_some() {
-                    notes.push((if now.is_some() { Item::Trusted } else { Item::Untrusted }, path.clone()));
-                    guard.missing_since = now.is_none().then(Instant::now);
+            let exemption = self.triggers.exemption(path);
+            match exemption.and_then(|item| Some((item, guard.observe(path, now)?))) {
+                None => {}
+                Some((item, Event::Saved)) => notes.push((item, path.clone())),
+                Some((_, Event::Removed)) => notes.push((Item::Forgotten, path.clone())),
+                Some((item, Event::Expired)) => {
+                    notes.push((Item::Forgotten, path.clone()));
+                    self.triggers.forget(path);
+                    // What a setting guards is guarded whenever it is there.
+                    if item == Item::Trusted && guard.node != Node::Hide {
+                        self.swept
+                            .iter_mut()
+                            .for_each(|swept| swept.moved.extend(guard.stamp.map(|it| it.0)));
+                        self.walked = None;
+                        return false;
+                    }
                 }
             }
-            stale.extend(now.filter(|now| Some(*now) != guard.stamp).map(|now| (path.clone(), now)));
-            now.is_some() || guard.node != Node::Hide
+            match now {
+                None => missing.push(path.clone()),
+                Some(now) => stale.extend((Some(now) != guard.stamp).then(|| (path.clone(), now))),
+            }
+            now.is_some() || guard.is_missing() || guard.node != Node::Hide
         });
-        for (item, path) in notes {
-            ledger::note(&self.record, item, &path)
-                .map_err(|error| crate::system::state::unusable(&self.record, error))?;
-        }
-        Ok(stale)
+        missing.iter().for_each(|path| self.watch_around(path));
+        notes.into_iter().try_for_each(|(item, path)| self.note(item, &path)).map(|()| stale)
     }
 
     /// An overlay may remember that a file was missing, and find it later. So an empty one is put in its way, to mount on.
@@ -390,8 +441,8 @@ impl Guards {
         Ok(())
     }
 
-    /// Mounts the `stale` guards, and says of each whether its mount was missing.
-    fn mount(&mut self, init: &Socket, stale: &[(PathBuf, Stamp)]) -> Result<Vec<bool>> {
+    /// Mounts the `stale` guards, and says of each whether its mount was missing, or `None` if its path has gone.
+    fn mount(&mut self, init: &Socket, stale: &[(PathBuf, Stamp)]) -> Result<Vec<Option<bool>>> {
         let (mounts, scope) = (self.mounts.get_or_insert_default(), &self.triggers.scope);
         if mounts.len() > 2 * MOST_GUARDS {
             let hint = "hide their folders instead";
@@ -399,8 +450,7 @@ impl Guards {
         }
         // A pin copies the mounts beneath it, so the pins come first.
         let mut entries = Vec::new();
-        let on_the_way = stale.iter().flat_map(|(path, _)| path.ancestors().skip(1));
-        for path in on_the_way.chain(self.triggers.links.iter().flat_map(|link| link.ancestors())) {
+        for path in stale.iter().flat_map(|(path, _)| path.ancestors().skip(1)) {
             let now = stamp(path);
             if scope.contains(path)
                 && !scope.roots.contains(path)
@@ -410,15 +460,18 @@ impl Guards {
             }
         }
         let cover = |path: &PathBuf| Some(Entry { path: path.clone(), node: mounts.get(path)?.node.clone() });
-        let pins = entries.len();
+        let pins = Vec::from_iter(entries.iter().map(|pin| pin.path.clone()));
         entries.extend(stale.iter().filter_map(|(path, _)| cover(path)));
         let ((), namespaces) =
             init.ask_blocking(&Request::Namespaces, None).map_err(|error| socket::failed(STEP, &error))?;
         let reply = with_launcher(|launcher| launcher.guard(entries, &namespaces))?;
-        let (outcome, _) = socket::receive_blocking::<Result<Vec<bool>, Failure>>(&reply)
+        let (outcome, _) = socket::receive_blocking::<Result<Vec<Option<bool>>, Failure>>(&reply)
             .map_err(|error| Error::provider(STEP, error))?;
-        let were_lacking = outcome.map_err(|failure| Error::provider(failure.step, failure.cause))?;
-        Ok(were_lacking.into_iter().skip(pins).collect())
+        let mut were_lacking =
+            outcome.map_err(|failure| Error::provider(failure.step, failure.cause))?.into_iter();
+        let gone = pins.iter().zip(&mut were_lacking).filter(|(_, was_lacking)| was_lacking.is_none());
+        gone.for_each(|(path, _)| _ = self.pins.remove(path));
+        Ok(were_lacking.collect())
     }
 
     fn vet(&mut self, init: &Socket, path: &Path, before: &[u8]) -> Result<()> {

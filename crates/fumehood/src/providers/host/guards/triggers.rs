@@ -8,6 +8,7 @@ use fumehood_guard::config::{self, Entry};
 use fumehood_guard::harmless::is_harmless;
 use fumehood_guard::walk::{self, Folder, Reach};
 use fumehood_guard::{Gitlinks, Kind, Scope, Swept, Trigger, c_path, git_dir_of, is_git_dir, read_pointer};
+use fumehood_jail::ledger::Item;
 use fumehood_jail::plan::Node;
 
 use crate::system::discover::trace;
@@ -83,6 +84,13 @@ pub(crate) fn include_path(entry: &Entry, file: &Path) -> Option<PathBuf> {
         .map(|folder| folder.join(from_home(entry.path())))
 }
 
+/// Git's objects take 256 folders. A trigger among them is not the host's.
+fn skip_objects(folder: &mut Folder) {
+    if folder.path.ends_with(".git/objects") {
+        folder.entries.clear();
+    }
+}
+
 impl Triggers {
     pub(crate) fn new(lifted: BTreeSet<PathBuf>) -> Self {
         Self { lifted, ..Self::default() }
@@ -99,10 +107,7 @@ impl Triggers {
         let untouched = self.scope.clone();
         let reach = untouched.walk_all(MOST_FOLDERS, |folder| {
             self.folder(folder, None);
-            // Git's objects take 256 folders. A trigger among them is not the host's.
-            if folder.path.ends_with(".git/objects") {
-                folder.entries.clear();
-            }
+            skip_objects(folder);
         });
         let cause = match reach {
             Reach::TooMany => "it has more than a million folders".to_owned(),
@@ -124,6 +129,42 @@ impl Triggers {
         self.read.clear();
         let (scope, known) = (self.scope.clone(), self.known.clone());
         scope.walk_known(&known, gitlinks, |folder| self.folder(folder, swept));
+        // A folder may be a repository's, which is not sealed whole. Its hooks have been found above.
+        let is_new = |path: &&PathBuf| swept.is_none_or(|swept| swept.was_clear(path)) && !path.is_dir();
+        scope
+            .named
+            .difference(&scope.trusted)
+            .filter(is_new)
+            .for_each(|path| _ = self.guard(path, Sealed::Other));
+    }
+
+    /// Likewise in all the other folders, which takes as long as the survey did.
+    pub(super) fn adopt_everywhere(&mut self, swept: Option<&Swept>) {
+        let scope = self.scope.clone();
+        scope.walk_all(MOST_FOLDERS, |folder| {
+            let is_new = |path: &Path| swept.is_none_or(|swept| swept.lacked(&folder.path, path));
+            let has_repository = folder.find(".git").is_some() && is_new(&folder.path.join(".git/config"));
+            if has_repository || scope.new_triggers(folder, true).iter().any(|it| is_new(&it.path)) {
+                self.folder(folder, swept);
+            }
+            skip_objects(folder);
+        });
+    }
+
+    /// Why the sweep spares a path in the guest's reach, as the ledger has it.
+    pub(super) fn exemption(&self, path: &Path) -> Option<Item> {
+        let is_in_reach = path.parent().is_some_and(|parent| self.scope.contains(parent));
+        let is_trusted = self.scope.trusted.contains(path) && !self.lifted.contains(path);
+        is_trusted
+            .then_some(Item::Trusted)
+            .or((is_in_reach && self.scope.excluded.contains(path)).then_some(Item::Excluded))
+    }
+
+    pub(super) fn forget(&mut self, path: &Path) {
+        self.sealed.remove(path);
+        for paths in [&mut self.links, &mut self.scope.trusted, &mut self.scope.excluded] {
+            paths.remove(path);
+        }
     }
 
     fn folder(&mut self, folder: &Folder, swept: Option<&Swept>) {
@@ -252,7 +293,7 @@ impl Triggers {
 
     /// Seals the target of a path, or has the sweep check that nothing appears there. False if a grant lifts the guard.
     fn guard(&mut self, path: &Path, kind: Sealed) -> bool {
-        let (mut wanted, mut hops) = (path.to_owned(), 0..40);
+        let (mut wanted, mut hops, mut names) = (path.to_owned(), 0..40, Vec::new());
         let traced = loop {
             let Some(existing) = wanted.ancestors().find(|above| above.symlink_metadata().is_ok()) else {
                 return true;
@@ -266,6 +307,7 @@ impl Triggers {
                 (Ok(traced), ..) => break (traced, rest),
                 // A link that leads nowhere yet.
                 (Err(_), Ok(target), Some(folder)) if hops.next().is_some() => {
+                    names.push(wanted.clone());
                     self.trust_link(folder.join(existing.file_name().unwrap_or_default()));
                     wanted = folder.join(target).iter().chain(&rest).collect();
                 }
@@ -280,6 +322,13 @@ impl Triggers {
             self.scope.trusted.insert(real);
             return false;
         }
+        // Once the host has removed a link, the guest could put a file of its own under any name that led here.
+        if !traced.0.links.is_empty() {
+            let links = traced.0.links.iter().filter(|link| link.real == real);
+            names.extend(links.map(|link| link.path.clone()).chain([wanted]));
+        }
+        names.retain(|name| self.scope.contains(name) && !self.scope.roots.contains(name));
+        self.scope.named.extend(names);
         traced.0.links.into_iter().for_each(|link| self.trust_link(link.path));
         if self.scope.contains(&real) && !self.scope.roots.contains(&real) {
             self.scope.named.insert(real.clone());

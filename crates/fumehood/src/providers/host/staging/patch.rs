@@ -107,7 +107,7 @@ pub(super) fn write(
     let mut ignored = Ignored { workspace, open, by_folder: HashMap::new(), excluded, tracked: None };
     let in_work_tree = verdicts.iter().filter(|it| it.part.is_none());
     let (shown, left_out): (Vec<_>, Vec<_>) =
-        in_work_tree.partition(|it| it.hold.is_some() || !ignored.contains(&it.path));
+        in_work_tree.partition(|it| it.hold.is_some() || it.is_granted || !ignored.contains(&it.path));
     let mut patch = comments(verdicts, &left_out, workspace);
     let (mut room, owner) = (MOST_BYTES, rustix::fs::stat(workspace)?.st_uid);
     for it in shown {
@@ -167,6 +167,9 @@ fn comments(verdicts: &[Verdict], ignored: &[&Verdict], workspace: &Path) -> Str
     let mut text: String = references::moves(verdicts).into_iter().map(line).collect();
     for it in verdicts.iter().filter(|it| it.part.is_some() && it.path.ends_with("reftable/tables.list")) {
         writeln!(text, "# {}: references have changed", name(&it.path)).ok();
+    }
+    for it in verdicts.iter().filter(|it| it.part.is_some() && it.is_granted && !it.is_dir()) {
+        writeln!(text, "# {}: changed, and applied under its write grant", name(&it.path)).ok();
     }
     if let count @ 1.. = ignored.iter().filter(|it| !it.is_dir() && !it.was_dir()).count() {
         writeln!(text, "# Changed files that git ignores, which are not shown and are applied too: {count}")

@@ -42,6 +42,8 @@ pub(super) struct Verdict {
     pub(super) part: Option<Part>,
     pub(super) hold: Option<Hold>,
     pub(super) is_conflict: bool,
+    /// Whether only a `write` grant keeps it from being held.
+    pub(super) is_granted: bool,
 }
 
 pub(super) struct Review {
@@ -56,6 +58,8 @@ pub(super) struct Review {
 struct Rules<'a> {
     record: &'a Record,
     held: BTreeMap<PathBuf, (Kind, &'static str)>,
+    /// What would be held but for a `write` grant.
+    granted: BTreeSet<PathBuf>,
     /// The records of the host's other worktrees. The guest's git prunes them, since it cannot see those.
     foreign: BTreeSet<PathBuf>,
 }
@@ -96,16 +100,23 @@ impl Review {
                 counts &= inner.iter().all(|it| it.1.is_some());
                 hold = hold.or(why.map(|why| Hold { key: path.clone(), why, harmless: None }));
             }
+            // A folder may have been made only to mount a hidden file in.
+            if difference.old.is_none() && difference.is_dir() {
+                let has_change = verdicts.last().is_some_and(|it: &Verdict| it.path.starts_with(&path));
+                counts &= has_change
+                    || !record.hidden.range(path.clone()..).next().is_some_and(|it| it.starts_with(&path));
+            }
+            let is_granted = path.ancestors().any(|above| rules.granted.contains(above));
             if !counts || hold.is_some() {
                 kept.insert(path, hold.clone().filter(|_| counts));
             }
-            verdicts.extend(counts.then_some(Verdict { difference, part, hold, is_conflict }));
+            verdicts.extend(counts.then_some(Verdict { difference, part, hold, is_conflict, is_granted }));
         }
         verdicts.reverse();
         Self { verdicts, unlocked: scan.unlocked, scope: triggers.scope }
     }
 
-    /// As users see them: without git's own files unless they are held, or a folder that has a change in it.
+    /// As users see them: without git's own files unless the host would run them, or a folder that has a change in it.
     pub(super) fn changes<'a>(
         verdicts: impl IntoIterator<Item = &'a Verdict>,
         workspace: &Path,
@@ -116,7 +127,7 @@ impl Review {
                 (Some(_), Some(_)) => false,
                 _ => all.peek().is_some_and(|next| next.path.starts_with(&it.path)),
             };
-            if !is_implied && (it.part.is_none() || it.hold.is_some()) {
+            if !is_implied && (it.part.is_none() || it.hold.is_some() || it.is_granted) {
                 let kind = match (it.old, it.new) {
                     (None, _) => ChangeKind::Added,
                     (_, None) => ChangeKind::Deleted,
@@ -153,11 +164,12 @@ impl<'a> Rules<'a> {
         let foreign = BTreeSet::from_iter(outside.filter_map(|(path, _)| Some(path.parent()?.to_owned())));
         let ended = scan.ended_repositories.iter().filter(|folder| !foreign.contains(*folder));
         held.extend(ended.map(|folder| (folder.clone(), (Kind::Program, ENDS_REPOSITORY))));
+        let granted = record.granted.iter().filter(|path| held.contains_key(*path)).cloned().collect();
         // A link that the guest has only kept is no reason to hold what lies behind it.
         held.retain(|path, (kind, _)| {
             !record.granted.contains(path) && (*kind != Kind::Link || find(path).is_some())
         });
-        Self { record, held, foreign }
+        Self { record, held, granted, foreign }
     }
 
     fn hold(&self, it: &Difference) -> Option<Hold> {
