@@ -1,13 +1,12 @@
 //! Reads git's index. `git status` runs git again in each of its gitlinks, with that folder's config.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::walk;
+use crate::{triggers, walk};
 
 /// The largest index that is read.
 pub const MAX_INDEX: u64 = 512 << 20;
@@ -17,35 +16,47 @@ const GITLINK: u32 = 0o160_000;
 /// A file's inode and change time.
 type Stamp = (u64, i64, i64);
 
-/// The gitlinks of each index, as of when it was last read.
+/// The gitlinks and the triggers of each index, as of when it was last read.
 #[derive(Debug, Default)]
-pub struct Gitlinks(HashMap<PathBuf, (Stamp, Vec<PathBuf>)>);
+pub struct Gitlinks(HashMap<PathBuf, Index>);
+
+#[derive(Debug, Default)]
+struct Index {
+    stamp: Stamp,
+    links: Vec<PathBuf>,
+    folders_with_triggers: BTreeSet<PathBuf>,
+}
 
 impl Gitlinks {
-    /// Whether one of the indexes that have been read was written after `time`.
-    pub fn changed_after(&self, time: SystemTime) -> bool {
-        let changed =
-            |(_, seconds, nanos): Stamp| UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanos as u32);
-        self.0.values().any(|(stamp, _)| changed(*stamp) > time)
-    }
-
     /// Their paths from the top of the work tree.
     pub(crate) fn of(&mut self, git_dir: &Path) -> &[PathBuf] {
-        let index = git_dir.join("index");
-        let Ok(found) = index.metadata() else { return &[] };
-        let (stamp, known) =
-            ((found.ino(), found.ctime(), found.ctime_nsec()), self.0.entry(index.clone()).or_default());
-        if known.0 != stamp {
-            let bytes =
-                index.canonicalize().and_then(|real| walk::read(&real, MAX_INDEX)).unwrap_or_default();
+        self.read(git_dir).map_or(&[], |index| &index.links)
+    }
+
+    /// From the top of the work tree.
+    pub fn folders_with_triggers(&mut self, git_dir: &Path) -> impl Iterator<Item = &PathBuf> + use<'_> {
+        self.read(git_dir).into_iter().flat_map(|index| &index.folders_with_triggers)
+    }
+
+    fn read(&mut self, git_dir: &Path) -> Option<&Index> {
+        let path = git_dir.join("index");
+        let found = path.metadata().ok()?;
+        let (stamp, index) =
+            ((found.ino(), found.ctime(), found.ctime_nsec()), self.0.entry(path.clone()).or_default());
+        if index.stamp != stamp {
+            let bytes = path.canonicalize().and_then(|real| walk::read(&real, MAX_INDEX)).unwrap_or_default();
+            *index = Index { stamp, ..Index::default() };
             // Only the config says whether ids are SHA-1 or SHA-256. Read with the wrong length, it yields little.
-            let mut links = Vec::new();
             for id_length in [20, 32] {
-                decode(&bytes, id_length, |entry| note_gitlink(&entry, &mut links));
+                decode(&bytes, id_length, |entry| {
+                    note_gitlink(&entry, &mut index.links);
+                    let has_room = index.folders_with_triggers.len() < MOST_GITLINKS;
+                    let folder = triggers::folder_by_name(entry.path).filter(|_| has_room);
+                    index.folders_with_triggers.extend(folder.map(Path::to_owned));
+                });
             }
-            *known = (stamp, links);
         }
-        &known.1
+        Some(index)
     }
 }
 

@@ -18,7 +18,7 @@ pub mod walk;
 
 pub use self::index::{Gitlinks, IndexEntry, MAX_INDEX, read_index};
 pub use self::scope::Scope;
-pub use self::sweep::{Identity, Swept, create_beside, identity, set_aside};
+pub use self::sweep::{Identity, Swept, TICK, create_beside, identity, set_aside};
 pub use self::triggers::{Kind, Trigger, c_path, git_dir_of, in_folder, is_git_dir, read_pointer};
 
 #[cfg(feature = "_fuzz")]

@@ -6,7 +6,7 @@ use std::fs::{File, Metadata};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{self, Mode, OFlags};
 
@@ -22,6 +22,8 @@ const MOST_FOLDERS: usize = 8 << 20;
 /// More than the known repositories can have.
 const MOST_LEFT: usize = 1 << 20;
 const MOST_WARNINGS: usize = 20;
+/// The most that the kernel's coarse clock, which gives file times, runs behind.
+pub const TICK: Duration = Duration::from_millis(10);
 
 /// Device, inode and birth time. These tell one file from the next, even if the inode's number is used again.
 pub type Identity = (u64, u64, Option<SystemTime>);
@@ -35,29 +37,26 @@ pub fn identity(found: &Metadata) -> Identity {
 /// that the guest left.
 #[derive(Debug, Clone)]
 pub struct Swept {
-    /// The known folders that did not exist count too.
     folders: BTreeSet<PathBuf>,
-    /// The guest's triggers in those, which may stay as they are, and the named paths that may hold one.
+    /// The guest's triggers in those, which may stay as they are.
     left: BTreeSet<PathBuf>,
+    /// The known folders that did not exist, and the named paths that held nothing but the host's own.
+    vacant: BTreeSet<PathBuf>,
     /// When it ended.
     pub at: SystemTime,
-    /// The sealed files that have left their paths since. A seal moves with its file, so they are still the host's.
-    pub moved: BTreeSet<Identity>,
 }
 
 impl Swept {
-    /// Whether a trigger of `folder` has appeared since.
-    pub fn lacked(&self, folder: &Path, trigger: &Path) -> bool {
-        let is_hosts =
-            |it @ (.., born): Identity| born.is_some_and(|born| born > self.at || self.moved.contains(&it));
-        // The clock of files runs up to a tick behind, so it cannot decide alone.
-        (self.folders.contains(folder) && !self.left.contains(trigger))
-            || trigger.symlink_metadata().is_ok_and(|found| is_hosts(identity(&found)))
+    /// Whether a trigger has appeared since. `place` is its folder, or the named path that it lies at or on the way to.
+    pub fn lacked(&self, place: &Path, trigger: &Path) -> bool {
+        (self.folders.contains(place) && !self.left.contains(trigger)) || self.precedes(place, trigger)
     }
 
-    /// Whether nothing of the guest's lay at or on the way to one of [`Scope::named`].
-    pub fn was_clear(&self, named: &Path) -> bool {
-        !self.left.contains(named)
+    /// Whether a file or folder was made since.
+    pub fn precedes(&self, place: &Path, path: &Path) -> bool {
+        // The clock of files runs behind, so it alone would miss what was made at once.
+        let since = if self.vacant.contains(place) { self.at - TICK } else { self.at };
+        path.symlink_metadata().and_then(|found| found.created()).is_ok_and(|born| born > since)
     }
 }
 
@@ -76,14 +75,17 @@ impl Scope {
             folders.insert(folder.path.clone());
             sweep.folder(folder);
         });
-        let mut left = std::mem::take(&mut sweep.left);
+        let left = std::mem::take(&mut sweep.left);
         let (mut warnings, denials) = sweep.finish();
         let retried = (was_denied || !denials.is_empty()).then(with_more_rights).flatten();
         warnings.extend(retried.unwrap_or(denials));
         let is_absent = |path: &Path| walk::open(path, OFlags::PATH).err() == Some(rustix::io::Errno::NOENT);
-        folders.extend(Vec::from_iter(known.difference(&folders).filter(|path| is_absent(path)).cloned()));
-        left.extend(self.named.difference(&self.trusted).filter(|path| !is_absent(path)).cloned());
-        (Swept { folders, left, at: SystemTime::now(), moved: BTreeSet::new() }, warnings)
+        let is_trusted = |path: &Path| {
+            self.trusted.contains(path) || path.canonicalize().is_ok_and(|real| self.trusted.contains(&real))
+        };
+        let unseen = known.difference(&folders).chain(&self.named);
+        let vacant = unseen.filter(|path| is_trusted(path) || is_absent(path)).cloned().collect();
+        (Swept { folders, left, vacant, at: SystemTime::now() }, warnings)
     }
 
     /// Sweeps every folder. Returns warnings, and whether the walk got everywhere.

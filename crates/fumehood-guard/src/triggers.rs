@@ -77,6 +77,13 @@ pub fn git_dir_of(work_tree: &Path) -> Option<PathBuf> {
     named.canonicalize().ok()
 }
 
+/// The folder in which a file at `path` may be a trigger, or lie in one, going by its name alone.
+pub(crate) fn folder_by_name(path: &Path) -> Option<&Path> {
+    let is_listed =
+        |step: &&Path| step.file_name().is_some_and(|name| UNASKED.iter().any(|line| name == line.0));
+    path.ancestors().take(3).find(is_listed)?.parent()
+}
+
 /// The triggers in a folder. A [`Kind::Link`] is looked behind only if `follows` it.
 pub fn in_folder(folder: &Folder, follows: impl Fn(&Path) -> bool) -> Vec<Trigger> {
     let mut found = Vec::new();

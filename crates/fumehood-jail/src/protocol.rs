@@ -68,6 +68,17 @@ pub struct Report {
     pub unreadable: Unreadable,
 }
 
+/// What came of mounting a guard again.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Restored {
+    /// Its mount was still there.
+    InPlace,
+    /// Its mount was missing.
+    Mounted,
+    /// Nothing lies at its path.
+    Gone,
+}
+
 /// A guest's system call that init has left to the owner, who must [reply](crate::notify::reply). The message comes on
 /// the control socket, and carries the seccomp listener.
 #[derive(Debug, Serialize, Deserialize)]

@@ -17,6 +17,7 @@ use super::root::{READ_ONLY, attach, clone_tree, fs_context, is_folder, new_file
 use super::{HostUser, confine};
 use crate::failure::{Context, Result};
 use crate::plan::{Entry, Node};
+use crate::protocol::Restored;
 use crate::sys;
 
 const EMPTY_FILE: &str = ".fumehood/empty";
@@ -27,7 +28,7 @@ pub(super) const PINS: &str = ".fumehood/pins/stack";
 /// A bind of this holds one pin, on the mount point of its kind.
 const HOLDER: &str = ".fumehood/pins/holder";
 
-fn empty(is_folder: bool) -> &'static Path {
+fn empty_path(is_folder: bool) -> &'static Path {
     Path::new(if is_folder { EMPTY_FOLDER } else { EMPTY_FILE })
 }
 
@@ -91,7 +92,7 @@ fn cover(root: &OwnedFd, entry: &Entry, target: &OwnedFd) -> io::Result<()> {
         let tree = clone_tree(base, path)?;
         sys::set_mount_attributes(tree.as_fd(), READ_ONLY, None, recursive).map(|()| tree)
     };
-    let empty = |is_folder| read_only(root, empty(is_folder), true);
+    let empty = |is_folder| read_only(root, empty_path(is_folder), true);
     let stack = |holder: OwnedFd| {
         attach(&holder, root, Path::new(PINS))?;
         attach(empty(true)?, root, Path::new(PINS))?;
@@ -127,15 +128,14 @@ fn is_in_place(root: &OwnedFd, node: &Node, target: &OwnedFd) -> io::Result<bool
     Ok(match node {
         _ if !attributes.contains(StatxAttributes::MOUNT_ROOT) => false,
         Node::Pin => true,
-        Node::Hide => inode(target)? == inode(&locate(root, empty(is_folder(target)?))?)?,
+        Node::Hide => inode(target)? == inode(&locate(root, empty_path(is_folder(target)?))?)?,
         _ => fs::fstatvfs(target)?.f_flag.contains(StatVfsMountFlags::RDONLY),
     })
 }
 
-/// Enters a running sandbox and mounts the guards that are missing. Says of each entry whether it was missing, or
-/// `None` if its path has gone.
+/// Enters a running sandbox and mounts the guards that are missing.
 /// `fds` are what [`Request::Namespaces`](crate::protocol::Request::Namespaces) gives.
-pub(crate) fn restore(fds: &[OwnedFd], user: HostUser, entries: &[Entry]) -> Result<Vec<Option<bool>>> {
+pub(crate) fn restore(fds: &[OwnedFd], user: HostUser, entries: &[Entry]) -> Result<Vec<Restored>> {
     let (root, namespaces) = fds.split_last().ok_or(Errno::INVAL).step("enter the sandbox")?;
     let enter = || {
         if user == HostUser::Unprivileged {
@@ -148,10 +148,11 @@ pub(crate) fn restore(fds: &[OwnedFd], user: HostUser, entries: &[Entry]) -> Res
     };
     enter().step("enter the sandbox")?;
     let restore = |entry: &Entry| {
-        at_path(root, entry, &GONE, |target| match is_in_place(root, &entry.node, target)? {
-            true => Ok(false),
-            false => cover(root, entry, target).map(|()| true),
-        })
+        let outcome = at_path(root, entry, &GONE, |target| match is_in_place(root, &entry.node, target)? {
+            true => Ok(Restored::InPlace),
+            false => cover(root, entry, target).map(|()| Restored::Mounted),
+        });
+        outcome.map(|it| it.unwrap_or(Restored::Gone))
     };
     entries.iter().map(|entry| restore(entry).step(format_args!("guard {:?}", entry.path))).collect()
 }

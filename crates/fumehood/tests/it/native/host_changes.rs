@@ -26,7 +26,7 @@ pub(super) async fn a_guarded_link_stays_guarded_when_the_host_replaces_it() {
     ];
     for first in ["ln -s step .envrc", "echo host > .envrc"] {
         for change in changes {
-            let host = prepared(&format!("echo host | tee real two; ln -s real step; {first}"));
+            let host = prepared(&format!("echo host > real; cp real two; ln -s real step; {first}"));
             let sandbox = start(config().workspace(host.path())).await;
             ok(&sandbox, "true").await;
             on_host(host.path(), change);
@@ -58,12 +58,14 @@ pub(super) async fn a_read_grant_in_the_workspace_stays_read_only() {
 
 #[tokio::test]
 async fn what_a_guest_puts_in_place_of_a_removed_grant_or_hidden_file_is_swept() {
-    let host = prepared("mkdir a b; touch a/.envrc b/.envrc");
-    let sandbox = start(config().workspace(host.path()).read(host.join("a/.envrc")).hide("b/.envrc")).await;
-    on_host(host.path(), "rm a/.envrc b/.envrc");
-    ok(&sandbox, "echo guest | tee a/.envrc b/.envrc").await;
+    let host = prepared("mkdir a b c; touch a/.envrc b/.envrc");
+    let config = config().workspace(host.path()).read(host.join("a/.envrc")).hide("b/.envrc").hide("c");
+    let sandbox = start(config).await;
+    on_host(host.path(), "rm -r a/.envrc b/.envrc c");
+    ok(&sandbox, "mkdir -p new/deep; echo guest | tee {a,b,new/deep}/.envrc; mv new c").await;
+    ok(&sandbox, "true").await;
     drop(sandbox);
-    assert_eq!(["a", "b"].map(|it| host.read(&format!("{it}/.envrc.quarantined"))), ["guest\n"; 2]);
+    assert_eq!(["a", "b", "c/deep"].map(|it| host.read(&format!("{it}/.envrc.quarantined"))), ["guest\n"; 3]);
 }
 
 #[tokio::test]
@@ -168,7 +170,7 @@ pub(super) async fn moving_the_workspace_ends_the_sandbox_and_it_is_swept_there(
     let error = sandbox.shell("true").output().await.unwrap_err();
     assert!(error.to_string().contains("was moved to"), "{error}");
     drop(sandbox);
-    on_host(host.path(), "ls old/.envrc old/deep/.envrc.quarantined work/deep/.envrc");
+    on_host(host.path(), "ls old/.envrc old/deep/.envrc.quarantined work/deep/.envrc > /dev/null");
 }
 
 #[tokio::test]
@@ -178,6 +180,60 @@ async fn a_removed_grant_is_reported_and_what_takes_its_place_is_left_alone() {
     on_host(host.path(), "rmdir out; mkdir -p out/deep; touch out/deep/.envrc");
     let warnings = sh(&sandbox, "true").await.warnings;
     assert!(warnings.iter().any(|it| it.contains("was removed on the host")), "{warnings:?}");
+    drop(sandbox);
+    assert_nothing_is_quarantined(&host);
+}
+
+#[tokio::test]
+async fn every_grant_is_swept_where_the_host_has_moved_it() {
+    let host = prepared("mkdir -p top/{a,b}/deep");
+    let sandbox = start(config().workspace(host.join("top/a")).write(host.join("top/b"))).await;
+    ok(&sandbox, "touch deep/.envrc ../b/deep/.envrc").await;
+    on_host(host.path(), "mv top moved");
+    drop(sandbox);
+    on_host(host.path(), "ls moved/{a,b}/deep/.envrc.quarantined > /dev/null");
+}
+
+#[tokio::test]
+async fn a_link_to_a_folder_on_the_way_is_guarded_too() {
+    for change in ["rm current", "ln -sfn b current"] {
+        let host = prepared("mkdir a b; echo host > a/x; cp a/x b; ln -s a current; ln -s current/x .envrc");
+        let sandbox = start(config().workspace(host.path())).await;
+        ok(&sandbox, "true").await;
+        on_host(host.path(), change);
+        sh(&sandbox, "mkdir current; echo guest > current/x").await;
+        drop(sandbox);
+        let expected = (change != "rm current").then_some("host\n");
+        assert_eq!(std::fs::read_to_string(host.join(".envrc")).ok().as_deref(), expected);
+    }
+}
+
+#[tokio::test]
+async fn the_hosts_work_elsewhere_does_not_make_a_guests_file_its_own() {
+    let host = prepared("git init -q; mkdir app; echo host > app/.envrc");
+    let sandbox = start(config().workspace(host.path())).await;
+    on_host(host.path(), "rm -r app");
+    let plant = "git init -q deep/r; git -C deep/r config core.fsmonitor guest; mkdir gen; echo guest | tee {gen,deep}/.envrc";
+    ok(&sandbox, &format!("{plant}; sleep 0.05")).await;
+    on_host(host.path(), "sleep 0.05; git -C deep/r remote add origin /x; git add deep/.envrc; mv gen app");
+    ok(&sandbox, "true").await;
+    ok(&sandbox, "true").await;
+    drop(sandbox);
+    on_host(host.path(), "ls {app/.envrc,deep/.envrc,deep/r/.git/config}.quarantined > /dev/null");
+}
+
+#[tokio::test]
+async fn what_the_host_puts_back_out_of_the_guests_reach_is_not_swept() {
+    let fill = "for it in hidden read; do git init -q $it; git -C $it config core.pager cat; echo host > $it/.envrc; done";
+    let host =
+        prepared(&format!("{fill}; git init -q; touch script; ln -s ../../script .git/hooks/pre-commit"));
+    let sandbox = start(config().workspace(host.path()).hide("hidden").read(host.join("read"))).await;
+    on_host(host.path(), "rm -rf hidden read");
+    ok(&sandbox, "true").await;
+    on_host(host.path(), fill);
+    ok(&sandbox, "sleep 30 > /dev/null 2>&1 &").await;
+    on_host(host.path(), "rm .git/hooks/pre-commit; echo host > .git/hooks/pre-commit");
+    ok(&sandbox, "true").await;
     drop(sandbox);
     assert_nothing_is_quarantined(&host);
 }

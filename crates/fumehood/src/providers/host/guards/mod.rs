@@ -3,39 +3,37 @@
 //! The kernel drops a mount when the host removes or replaces the file beneath, as editors and git do to save it.
 //! So guards are mounted again as soon as inotify reports the change, and checked before every call.
 
+mod adoption;
 pub(super) mod git_config;
 mod grants;
 mod guard;
 mod hidden;
 mod inotify;
+mod mounts;
 mod triggers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use fumehood_guard::{Gitlinks, Swept, config, walk};
-use fumehood_jail::Failure;
+use fumehood_guard::{Gitlinks, Identity, Swept, TICK, config, walk};
 use fumehood_jail::ledger::{self, Item};
 use fumehood_jail::plan::{Access, Entry, Node};
-use fumehood_jail::protocol::{FileCall, FileReply, Request};
+use fumehood_jail::protocol::Request;
 
-use self::grants::{Loss, OpenGrant};
-use self::guard::{Event, Guard, Stamp, stamp};
+use self::adoption::Evidence;
+use self::grants::OpenGrant;
+use self::guard::{Guard, Stamp, stamp};
 pub(crate) use self::hidden::Hidden;
 use self::inotify::{Changes, Watches};
-use self::triggers::MOST_GUARDS;
 pub(crate) use self::triggers::{MAX_INCLUDE_DEPTH, Sealed, Triggers, include_path, read_config};
 use super::socket::{self, Socket};
-use super::with_launcher;
 use crate::system::discover::trace;
 use crate::system::state;
-use crate::values::{Error, Result};
+use crate::values::Result;
 
 const STEP: &str = "guard the workspace";
-/// The most that the kernel's coarse clock, which gives file times, runs behind.
-const TICK: Duration = Duration::from_millis(10);
 
 pub(crate) struct Guards {
     triggers: Triggers,
@@ -52,8 +50,8 @@ pub(crate) struct Guards {
     /// Init's answer to [`Request::Activity`] before the last sweep.
     activity: Option<u64>,
     swept: Option<Swept>,
-    /// When every folder was last searched for the host's triggers, unless one has left its path since.
-    walked: Option<SystemTime>,
+    /// The sealed files that have left their paths since that sweep, and have not been looked for.
+    moved: BTreeSet<Identity>,
     /// When the guards were made.
     started: SystemTime,
     record: PathBuf,
@@ -85,7 +83,7 @@ impl Guards {
             gitlinks,
             activity: Some(0),
             swept: None,
-            walked: Some(SystemTime::now()),
+            moved: BTreeSet::new(),
             started: SystemTime::now(),
             record,
             warnings,
@@ -107,19 +105,6 @@ impl Guards {
         this.trace_hidden();
         this.grants = this.open_grants()?;
         Ok(Some(this))
-    }
-
-    /// A grant in a folder that the guest can write is kept track of with the rest of that folder.
-    fn open_grants(&self) -> Result<Vec<OpenGrant>> {
-        let (scope, hidden) = (&self.triggers.scope, &self.hidden);
-        let hides = |grant: &&PathBuf| {
-            let has_hidden = self.hidden_names.iter().any(|name| name.starts_with(grant));
-            !hidden.is_copied(grant) && (has_hidden || hidden.may_hold_a_match(grant))
-        };
-        let grants = BTreeSet::from_iter(hidden.grants.iter().filter(hides).chain(&scope.roots));
-        let is_outermost =
-            |grant: &&PathBuf| grant.is_dir() && grant.parent().is_none_or(|it| !scope.contains(it));
-        grants.into_iter().filter(is_outermost).map(|grant| OpenGrant::new(grant)).collect()
     }
 
     /// The host's files show in a fork wherever it has no copy, so there it hides what its parent does. Nothing of it is
@@ -213,9 +198,6 @@ impl Guards {
             if existing == path && self.hidden.can_cover(&real) {
                 self.track(&real, Node::Hide, false);
             }
-            for link in &traced.links {
-                self.triggers.scope.contains(&link.path).then(|| self.track(&link.path, Node::Pin, false));
-            }
             for name in traced.links.into_iter().map(|link| link.path).chain([real]) {
                 self.watch_around(&name);
                 self.hidden_names.insert(name);
@@ -250,7 +232,9 @@ impl Guards {
             return Ok(true);
         }
         self.activity = activity(init)?;
-        let Triggers { scope, known, .. } = &self.triggers;
+        self.moved.clear();
+        let Triggers { scope, known, unswept, .. } = &mut self.triggers;
+        known.append(unswept);
         // An image's other users may own some of the folders.
         let with_their_rights = || fumehood_jail::task::sweep_known(&self.record, known);
         let (swept, warnings) = scope.sweep_known(known, &mut self.gitlinks, with_their_rights);
@@ -279,15 +263,12 @@ impl Guards {
         if self.triggers.scope.roots.is_empty() || !self.is_idle(init)? {
             return Ok(self.triggers.scope.roots.is_empty());
         }
-        let mut found = self.triggers.clone();
-        found.adopt(&mut self.gitlinks, self.swept.as_ref());
-        // A checkout or a rename may have put triggers where none was known.
-        let idle_since = self.swept.as_ref().map_or(self.started, |swept| swept.at);
-        if self.walked.is_none_or(|walked| self.gitlinks.changed_after(walked.max(idle_since))) {
-            self.walked = Some(SystemTime::now());
-            found.adopt_everywhere(self.swept.as_ref());
+        let (mut found, moved) = (self.triggers.clone(), std::mem::take(&mut self.moved));
+        found.adopt(&mut self.gitlinks, self.swept.as_ref().map_or(Evidence::Untouched, Evidence::Since));
+        if !moved.is_empty() {
+            found.adopt_moved(Evidence::Moved(&moved));
         }
-        let count = |it: &Triggers| (it.scope.trusted.len(), it.scope.named.len());
+        let count = |it: &Triggers| (it.scope.trusted.len(), it.scope.named.len(), it.scope.excluded.len());
         if count(&found) == count(&self.triggers) {
             return Ok(true);
         }
@@ -295,201 +276,17 @@ impl Guards {
         if !self.is_idle(init)? {
             return Ok(false);
         }
+        // A link that was only pinned may have given way to a trigger.
+        let is_new =
+            |path: &Path| found.scope.trusted.contains(path) && !self.triggers.scope.trusted.contains(path);
+        if let Some(mounts) = &mut self.mounts {
+            mounts.retain(|path, guard| guard.node != Node::Pin || !is_new(path));
+        }
         self.triggers = found;
         self.note_scope()?;
         self.triggers.sealed.clone().iter().for_each(|(path, kind)| self.track(path, kind.node(path), false));
         self.triggers.links.clone().iter().for_each(|link| self.track(link, Node::Pin, false));
         self.remount(init, true).map(|()| true)
-    }
-
-    /// Mounts the missing guards. Unless `is_thorough`, only a change that inotify reported starts a check.
-    fn remount(&mut self, init: &Socket, is_thorough: bool) -> Result<()> {
-        self.check_grants()?;
-        let Some(mounts) = &self.mounts else { return Ok(()) };
-        let changed = self.watches.take();
-        let concerns = |path: &PathBuf| {
-            let beneath = |first: Option<&PathBuf>| first.is_some_and(|first| first.starts_with(path));
-            beneath(mounts.range(path.clone()..).next().map(|it| it.0))
-                || beneath(self.hidden_names.range(path.clone()..).next())
-        };
-        let is_concerned = is_thorough || changed.as_ref().is_none_or(|paths| paths.iter().any(concerns));
-        let tops = changed.map_or_else(|| self.hidden.grants.clone(), Vec::from_iter);
-        let matches = self.hidden.scan(&tops, |folder| self.watches.add(folder))?;
-        if !is_concerned && matches.is_empty() {
-            return Ok(());
-        }
-        for path in Vec::from_iter(matches.into_iter().filter(|path| self.hidden.can_cover(path))) {
-            // A guest that wrote the file itself would otherwise find it empty, and not know why.
-            if self.mounts.as_ref().is_some_and(|mounts| !mounts.contains_key(&path))
-                && !self.is_idle(init)?
-            {
-                let path = path.display();
-                self.warnings
-                    .push(format!("{path} is new and matches `hide`, so the guest now sees it empty."));
-            }
-            self.track(&path, Node::Hide, false);
-        }
-        self.trace_hidden();
-        let stale = self.stale()?;
-        if stale.is_empty() {
-            return Ok(());
-        }
-        stale.iter().try_for_each(|(path, _)| self.make_mount_point(init, path))?;
-        let were_lacking = self.mount(init, &stale)?;
-        for ((path, stamp), was_lacking) in stale.into_iter().zip(were_lacking) {
-            self.watch_around(&path);
-            // It stays stale, and is tried again.
-            let Some(was_lacking) = was_lacking else { continue };
-            let before = self.mounts.as_mut().and_then(|mounts| mounts.get_mut(&path)?.text.take());
-            if let Some(before) = before.filter(|_| was_lacking)
-                && !self.is_idle(init)?
-            {
-                self.vet(init, &path, &before)?;
-            }
-            let text = self.config_text(&path);
-            if let Some(guard) = self.mounts.as_mut().and_then(|mounts| mounts.get_mut(&path)) {
-                (guard.stamp, guard.text) = (Some(stamp), text.filter(|_| guard.node != Node::Hide));
-            }
-        }
-        Ok(())
-    }
-
-    /// No guard holds in a grant that has been moved, so that is an error. The last sweep goes to where it lies now.
-    fn check_grants(&mut self) -> Result<()> {
-        while let Some((index, loss)) =
-            self.grants.iter().enumerate().find_map(|(at, it)| Some((at, it.loss()?)))
-        {
-            let (path, scope) = (self.grants.swap_remove(index).path, &mut self.triggers.scope);
-            let roots = Vec::from_iter(scope.roots.iter().filter(|root| root.starts_with(&path)).cloned());
-            match &loss {
-                Loss::Removed => scope.roots.retain(|root| !roots.contains(root)),
-                Loss::MovedTo(new) => scope.rename(&path, new),
-            }
-            self.note_scope()?;
-            roots.iter().try_for_each(|root| self.note(Item::Forgotten, root))?;
-            let Loss::MovedTo(new) = loss else {
-                self.mounts.iter_mut().for_each(|mounts| mounts.retain(|it, _| !it.starts_with(&path)));
-                let path = path.display();
-                self.warnings.push(format!(
-                    "{path} was removed on the host. The guest sees no folder that takes its place."
-                ));
-                continue;
-            };
-            let cause = format!("{} was moved to {} on the host", path.display(), new.display());
-            return Err(Error::config(STEP, cause, "start a sandbox on the new path"));
-        }
-        Ok(())
-    }
-
-    /// The guards whose file has changed. The sweep no longer spares a path from which the host has removed its file.
-    fn stale(&mut self) -> Result<Vec<(PathBuf, Stamp)>> {
-        let (mut stale, mut notes, mut missing) = (Vec::new(), Vec::new(), Vec::new());
-        self.mounts.get_or_insert_default().retain(|path, guard| {
-            let now = stamp(path);
-            let exemption = self.triggers.exemption(path);
-            match exemption.and_then(|item| Some((item, guard.observe(path, now)?))) {
-                None => {}
-                Some((item, Event::Saved)) => notes.push((item, path.clone())),
-                Some((_, Event::Removed)) => notes.push((Item::Forgotten, path.clone())),
-                Some((item, Event::Expired)) => {
-                    notes.push((Item::Forgotten, path.clone()));
-                    self.triggers.forget(path);
-                    // What a setting guards is guarded whenever it is there.
-                    if item == Item::Trusted && guard.node != Node::Hide {
-                        self.swept
-                            .iter_mut()
-                            .for_each(|swept| swept.moved.extend(guard.stamp.map(|it| it.0)));
-                        self.walked = None;
-                        return false;
-                    }
-                }
-            }
-            match now {
-                None => missing.push(path.clone()),
-                Some(now) => stale.extend((Some(now) != guard.stamp).then(|| (path.clone(), now))),
-            }
-            now.is_some() || guard.is_missing() || guard.node != Node::Hide
-        });
-        missing.iter().for_each(|path| self.watch_around(path));
-        notes.into_iter().try_for_each(|(item, path)| self.note(item, &path)).map(|()| stale)
-    }
-
-    /// An overlay may remember that a file was missing, and find it later. So an empty one is put in its way, to mount on.
-    fn make_mount_point(&self, init: &Socket, path: &Path) -> Result<()> {
-        let Some(top) = self.hidden.staged.iter().find(|folder| path.starts_with(folder)) else {
-            return Ok(());
-        };
-        let call = |path: &Path, call| {
-            let answer =
-                init.ask_blocking::<Result<FileReply, i32>>(&Request::File(path.to_owned(), call), None);
-            answer.map(|(reply, _)| reply.is_ok()).map_err(|error| socket::failed(STEP, &error))
-        };
-        let steps = Vec::from_iter(path.ancestors().take_while(|step| step != top));
-        for step in steps.into_iter().rev() {
-            if !call(step, FileCall::Stat { follow: false })? {
-                let making = if step == path { FileCall::Create { mode: None } } else { FileCall::MakeDir };
-                if !call(step, making)? {
-                    let hint = "let the guest write that folder, or hide it whole";
-                    return Err(Error::config(
-                        STEP,
-                        format_args!("{} has appeared, and cannot be hidden", path.display()),
-                        hint,
-                    ));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Mounts the `stale` guards, and says of each whether its mount was missing, or `None` if its path has gone.
-    fn mount(&mut self, init: &Socket, stale: &[(PathBuf, Stamp)]) -> Result<Vec<Option<bool>>> {
-        let (mounts, scope) = (self.mounts.get_or_insert_default(), &self.triggers.scope);
-        if mounts.len() > 2 * MOST_GUARDS {
-            let hint = "hide their folders instead";
-            return Err(Error::config(STEP, "there are too many files to hide", hint));
-        }
-        // A pin copies the mounts beneath it, so the pins come first.
-        let mut entries = Vec::new();
-        for path in stale.iter().flat_map(|(path, _)| path.ancestors().skip(1)) {
-            let now = stamp(path);
-            if scope.contains(path)
-                && !scope.roots.contains(path)
-                && self.pins.insert(path.to_owned(), now) != Some(now)
-            {
-                entries.push(Entry { path: path.to_owned(), node: Node::Pin });
-            }
-        }
-        let cover = |path: &PathBuf| Some(Entry { path: path.clone(), node: mounts.get(path)?.node.clone() });
-        let pins = Vec::from_iter(entries.iter().map(|pin| pin.path.clone()));
-        entries.extend(stale.iter().filter_map(|(path, _)| cover(path)));
-        let ((), namespaces) =
-            init.ask_blocking(&Request::Namespaces, None).map_err(|error| socket::failed(STEP, &error))?;
-        let reply = with_launcher(|launcher| launcher.guard(entries, &namespaces))?;
-        let (outcome, _) = socket::receive_blocking::<Result<Vec<Option<bool>>, Failure>>(&reply)
-            .map_err(|error| Error::provider(STEP, error))?;
-        let mut were_lacking =
-            outcome.map_err(|failure| Error::provider(failure.step, failure.cause))?.into_iter();
-        let gone = pins.iter().zip(&mut were_lacking).filter(|(_, was_lacking)| was_lacking.is_none());
-        gone.for_each(|(path, _)| _ = self.pins.remove(path));
-        Ok(were_lacking.collect())
-    }
-
-    fn vet(&mut self, init: &Socket, path: &Path, before: &[u8]) -> Result<()> {
-        let cause = match git_config::vet_replacement(path, before) {
-            Ok(warning) => {
-                self.warnings.extend(warning);
-                return Ok(());
-            }
-            Err(cause) => cause,
-        };
-        init.ask_blocking::<()>(&Request::EndAll, None).ok();
-        let outcome = git_config::restore(path, before)
-            .map_or("check it".into(), |()| "its earlier text is back".to_owned());
-        let cause = format!(
-            "{} was replaced while the guest ran, and cannot be checked ({cause}); {outcome}",
-            path.display()
-        );
-        Err(Error::provider(STEP, cause))
     }
 }
 

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use fumehood_guard::config::{self, Entry};
 use fumehood_guard::harmless::is_harmless;
 use fumehood_guard::walk::{self, Folder, Reach};
-use fumehood_guard::{Gitlinks, Kind, Scope, Swept, Trigger, c_path, git_dir_of, is_git_dir, read_pointer};
+use fumehood_guard::{Kind, Scope, Trigger, c_path, git_dir_of, is_git_dir, read_pointer};
 use fumehood_jail::ledger::Item;
 use fumehood_jail::plan::Node;
 
-use crate::system::discover::trace;
+use super::adoption::Evidence;
+use crate::system::discover::{Link, Traced, trace};
 use crate::values::{Error, Result};
 
 /// Git's own bound on nested includes.
@@ -59,6 +60,10 @@ pub(crate) struct Triggers {
     pub(crate) links: BTreeSet<PathBuf>,
     /// The folders that have a trigger.
     pub(super) known: BTreeSet<PathBuf>,
+    /// Those that join them at the next sweep. Until then, they may hold anything of the guest's.
+    pub(super) unswept: BTreeSet<PathBuf>,
+    /// The hidden and read-only paths that the host has removed at some time.
+    pub(super) lapsed: BTreeSet<PathBuf>,
     /// The config files that have been read in this pass, each with the work tree that it was read for.
     read: BTreeSet<(PathBuf, Option<PathBuf>)>,
 }
@@ -85,7 +90,7 @@ pub(crate) fn include_path(entry: &Entry, file: &Path) -> Option<PathBuf> {
 }
 
 /// Git's objects take 256 folders. A trigger among them is not the host's.
-fn skip_objects(folder: &mut Folder) {
+pub(super) fn skip_objects(folder: &mut Folder) {
     if folder.path.ends_with(".git/objects") {
         folder.entries.clear();
     }
@@ -102,11 +107,11 @@ impl Triggers {
         user_config.iter().for_each(|file| self.config(file, None, 0));
         // A repository around the workspace may keep its hooks in it.
         for above in self.scope.roots.clone().iter().flat_map(|root| root.ancestors().skip(1)) {
-            self.work_tree(above, None);
+            self.work_tree(above, Evidence::Untouched);
         }
         let untouched = self.scope.clone();
         let reach = untouched.walk_all(MOST_FOLDERS, |folder| {
-            self.folder(folder, None);
+            self.folder(folder, Evidence::Untouched);
             skip_objects(folder);
         });
         let cause = match reach {
@@ -124,52 +129,39 @@ impl Triggers {
         Err(Error::config("guard the workspace", cause, hint))
     }
 
-    /// Adds the triggers that appeared in the known folders while the guest was idle: since `swept`, or ever.
-    pub(super) fn adopt(&mut self, gitlinks: &mut Gitlinks, swept: Option<&Swept>) {
+    /// Config files are read anew from here on.
+    pub(super) fn start_pass(&mut self) {
         self.read.clear();
-        let (scope, known) = (self.scope.clone(), self.known.clone());
-        scope.walk_known(&known, gitlinks, |folder| self.folder(folder, swept));
-        // A folder may be a repository's, which is not sealed whole. Its hooks have been found above.
-        let is_new = |path: &&PathBuf| swept.is_none_or(|swept| swept.was_clear(path)) && !path.is_dir();
-        scope
-            .named
-            .difference(&scope.trusted)
-            .filter(is_new)
-            .for_each(|path| _ = self.guard(path, Sealed::Other));
     }
 
-    /// Likewise in all the other folders, which takes as long as the survey did.
-    pub(super) fn adopt_everywhere(&mut self, swept: Option<&Swept>) {
-        let scope = self.scope.clone();
-        scope.walk_all(MOST_FOLDERS, |folder| {
-            let is_new = |path: &Path| swept.is_none_or(|swept| swept.lacked(&folder.path, path));
-            let has_repository = folder.find(".git").is_some() && is_new(&folder.path.join(".git/config"));
-            if has_repository || scope.new_triggers(folder, true).iter().any(|it| is_new(&it.path)) {
-                self.folder(folder, swept);
-            }
-            skip_objects(folder);
-        });
+    /// No guest can change what lies in a sealed folder, whatever the host does there.
+    fn is_in_sealed(&self, path: &Path) -> bool {
+        path.ancestors().skip(1).any(|above| self.sealed.contains_key(above))
     }
 
     /// Why the sweep spares a path in the guest's reach, as the ledger has it.
     pub(super) fn exemption(&self, path: &Path) -> Option<Item> {
         let is_in_reach = path.parent().is_some_and(|parent| self.scope.contains(parent));
-        let is_trusted = self.scope.trusted.contains(path) && !self.lifted.contains(path);
+        let is_trusted =
+            self.scope.trusted.contains(path) && !self.lifted.contains(path) && !self.is_in_sealed(path);
         is_trusted
             .then_some(Item::Trusted)
             .or((is_in_reach && self.scope.excluded.contains(path)).then_some(Item::Excluded))
     }
 
-    pub(super) fn forget(&mut self, path: &Path) {
+    pub(super) fn end_exemption(&mut self, path: &Path) {
         self.sealed.remove(path);
-        for paths in [&mut self.links, &mut self.scope.trusted, &mut self.scope.excluded] {
-            paths.remove(path);
+        self.links.remove(path);
+        self.scope.trusted.remove(path);
+        if self.scope.excluded.remove(path) {
+            self.lapsed.insert(path.to_owned());
+            self.unswept.insert(path.to_owned());
         }
     }
 
-    fn folder(&mut self, folder: &Folder, swept: Option<&Swept>) {
+    pub(super) fn folder(&mut self, folder: &Folder, evidence: Evidence<'_>) {
         let mut found = self.scope.new_triggers(folder, true);
-        found.retain(|trigger| swept.is_none_or(|swept| swept.lacked(&folder.path, &trigger.path)));
+        found.retain(|trigger| evidence.is_hosts(&folder.path, &trigger.path));
         let has_repository = folder.find(".git").is_some();
         if has_repository || !found.is_empty() {
             self.known.insert(folder.path.clone());
@@ -201,30 +193,32 @@ impl Triggers {
             self.config(&folder.path.join("config"), Some(&folder.path), 0);
         }
         if has_repository {
-            self.work_tree(&folder.path, swept);
+            self.work_tree(&folder.path, evidence);
         }
     }
 
-    fn is_hosts(&self, path: &Path, swept: Option<&Swept>) -> bool {
-        let is_new = |swept: &Swept| swept.lacked(path.parent().unwrap_or(path), path);
-        swept.is_none_or(is_new) || !self.scope.contains(path) || self.scope.trusted.contains(path)
+    fn is_hosts(&self, path: &Path, evidence: Evidence<'_>) -> bool {
+        evidence.is_hosts(path.parent().unwrap_or(path), path)
+            || !self.scope.contains(path)
+            || self.scope.trusted.contains(path)
     }
 
     /// Guards what git reads for a work tree, as far as that is the host's.
-    fn work_tree(&mut self, top: &Path, swept: Option<&Swept>) {
+    fn work_tree(&mut self, top: &Path, evidence: Evidence<'_>) {
         let dot_git = top.join(".git");
         let is_plain = || dot_git.symlink_metadata().is_ok_and(|found| found.is_dir());
-        let Some(git_dir) = git_dir_of(top).filter(|_| is_plain() || self.is_hosts(&dot_git, swept)) else {
+        let Some(git_dir) = git_dir_of(top).filter(|_| is_plain() || self.is_hosts(&dot_git, evidence))
+        else {
             return;
         };
         let common = read_pointer(&git_dir.join("commondir"), "").and_then(|it| it.canonicalize().ok());
         let common = common.unwrap_or_else(|| git_dir.clone());
-        if !self.is_hosts(&common.join("config"), swept) {
+        if !self.is_hosts(&common.join("config"), evidence) {
             return;
         }
         // A missing file is left to the sweep, which lets a new one stay if it is harmless.
         for file in [common.join("config"), git_dir.join("config.worktree")] {
-            if file.exists() && self.is_hosts(&file, swept) {
+            if file.exists() && self.is_hosts(&file, evidence) {
                 self.config(&file, Some(top), 0);
             }
         }
@@ -284,7 +278,7 @@ impl Triggers {
         }
     }
 
-    fn trust_link(&mut self, link: PathBuf) {
+    pub(super) fn trust_link(&mut self, link: PathBuf) {
         if self.scope.contains(&link) && !self.lifted.contains(&link) {
             self.scope.trusted.insert(link.clone());
             self.links.insert(link);
@@ -292,9 +286,9 @@ impl Triggers {
     }
 
     /// Seals the target of a path, or has the sweep check that nothing appears there. False if a grant lifts the guard.
-    fn guard(&mut self, path: &Path, kind: Sealed) -> bool {
+    pub(super) fn guard(&mut self, path: &Path, kind: Sealed) -> bool {
         let (mut wanted, mut hops, mut names) = (path.to_owned(), 0..40, Vec::new());
-        let traced = loop {
+        let (Traced { real, links }, rest) = loop {
             let Some(existing) = wanted.ancestors().find(|above| above.symlink_metadata().is_ok()) else {
                 return true;
             };
@@ -314,22 +308,21 @@ impl Triggers {
                 _ => return true,
             }
         };
-        let (real, is_there) =
-            (traced.0.real.iter().chain(&traced.1).collect::<PathBuf>(), traced.1 == Path::new(""));
-        let names_it =
-            |link: &crate::system::discover::Link| link.real == real && self.lifted.contains(&link.path);
-        if self.lifted.contains(&real) || traced.0.links.iter().any(names_it) {
+        let (real, is_there) = (real.iter().chain(&rest).collect::<PathBuf>(), rest == Path::new(""));
+        let names_it = |link: &Link| link.real == real && self.lifted.contains(&link.path);
+        if self.lifted.contains(&real) || links.iter().any(names_it) {
             self.scope.trusted.insert(real);
             return false;
         }
         // Once the host has removed a link, the guest could put a file of its own under any name that led here.
-        if !traced.0.links.is_empty() {
-            let links = traced.0.links.iter().filter(|link| link.real == real);
-            names.extend(links.map(|link| link.path.clone()).chain([wanted]));
-        }
-        names.retain(|name| self.scope.contains(name) && !self.scope.roots.contains(name));
+        let through =
+            |link: &Link| Some(link.path.iter().chain(real.strip_prefix(&link.real).ok()?).collect());
+        names.extend(links.iter().filter_map(through).chain(links.first().map(|_| wanted)));
+        names.retain(|name| {
+            self.scope.contains(name) && !self.scope.roots.contains(name) && !self.is_in_sealed(name)
+        });
         self.scope.named.extend(names);
-        traced.0.links.into_iter().for_each(|link| self.trust_link(link.path));
+        links.into_iter().for_each(|link| self.trust_link(link.path));
         if self.scope.contains(&real) && !self.scope.roots.contains(&real) {
             self.scope.named.insert(real.clone());
             if is_there {
